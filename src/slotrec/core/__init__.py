@@ -1,0 +1,21 @@
+"""The words that every room speaks. Importing them loads neither Numba nor torch."""
+
+from slotrec.core.batch import Bags, Batch, Ragged
+from slotrec.core.errors import CheckpointError, ConfigError, DataError, Interrupted, SlotrecError, TrainingError
+from slotrec.core.schema import DenseSlot, Schema, TableSpec, Unpooled
+
+__all__ = [
+    "Bags",
+    "Batch",
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "DenseSlot",
+    "Interrupted",
+    "Ragged",
+    "Schema",
+    "SlotrecError",
+    "TableSpec",
+    "TrainingError",
+    "Unpooled",
+]

@@ -1,0 +1,123 @@
+"""Rows in memory: ragged ids, dense values and labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from slotrec.core.errors import ConfigError
+from slotrec.core.schema import Schema
+from slotrec.core.wording import quote, suggest
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Bags of ids: bag i is values[offsets[i]:offsets[i + 1]], and offsets[0] is 0.
+
+    An id is any 64 bits, held as int64. `weights` is None when every weight is 1.
+    """
+
+    values: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+    weights: NDArray[np.float32] | None = None
+
+    @classmethod
+    def from_array(cls, ids: ArrayLike) -> Self:
+        """One bag for each row of a [bags] or [bags, length] array."""
+        array = np.asarray(ids).astype(np.int64)
+        length = array.size // max(len(array), 1)
+        return cls(array.ravel(), np.arange(len(array) + 1, dtype=np.int64) * length)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        offsets = np.zeros(sum(len(part) for part in parts) + 1, np.int64)
+        bag = 0
+        for part in parts:
+            np.add(part.offsets[1:], offsets[bag], out=offsets[bag + 1 : bag + 1 + len(part)])
+            bag += len(part)
+        weights = None
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate(
+                [np.ones(part.values.size, np.float32) if part.weights is None else part.weights for part in parts]
+            )
+        return cls(np.concatenate([part.values for part in parts]), offsets, weights)
+
+    def __len__(self) -> int:
+        return self.offsets.size - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def take(self, bags: NDArray[np.int64]) -> Self:
+        starts = self.offsets[bags]
+        lengths = self.offsets[bags + 1] - starts
+        offsets = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
+        picks = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return type(self)(self.values[picks], offsets, None if self.weights is None else self.weights[picks])
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """ids: one bag for each row and sparse slot, row by row. dense: [rows, width]. labels: [rows, labels]."""
+
+    schema: Schema
+    ids: Ragged
+    dense: NDArray[np.float32]
+    labels: NDArray[np.float32]
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        return cls(
+            parts[0].schema,
+            Ragged.concat([part.ids for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def slot_number(self, name: str) -> int:
+        if name not in self.schema.sparse:
+            raise ConfigError(
+                f"the model reads the sparse slot {quote(name)}, which the dataset does not declare.\n"
+                + suggest(name, self.schema.sparse)
+            )
+        return self.schema.sparse.index(name)
+
+    def slot(self, name: str) -> Ragged:
+        """One sparse slot's ids, a bag a row."""
+        return self.ids.take(np.arange(len(self)) * len(self.schema.sparse) + self.slot_number(name))
+
+    def with_slot(self, name: str, ids: Ragged) -> Self:
+        """This batch with one more sparse slot, such as sampled negatives."""
+        rows, slots = len(self), len(self.schema.sparse)
+        if name in self.schema.sparse:
+            raise ValueError(f"the batch already has a slot {name!r}")
+        if len(ids) != rows or ids.offsets[0] != 0 or ids.offsets[-1] != ids.values.size or (ids.lengths < 0).any():
+            raise ValueError(f"slot {name!r} needs {rows} bags, whose offsets rise from 0 to the number of ids")
+        order = np.column_stack([np.arange(rows * slots).reshape(rows, slots), rows * slots + np.arange(rows)])
+        joined = Ragged.concat([self.ids, ids]).take(order.ravel())
+        return replace(self, schema=replace(self.schema, sparse=(*self.schema.sparse, name)), ids=joined)
+
+
+@dataclass(frozen=True, slots=True)
+class Bags:
+    """Looked-up rows before pooling, for kernels.
+
+    Each row of the batch has `per_row` bags. Bag b is the sum of weights[i] * vectors[inverse[i]]
+    for i in offsets[b]:offsets[b + 1]. `vectors` has one row for each distinct id, padded with
+    zeros to a multiple of 16 columns. `gradient` has the same shape, and is added to.
+    """
+
+    vectors: NDArray[np.float32]
+    inverse: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    offsets: NDArray[np.int64]
+    per_row: int
+    gradient: NDArray[np.float32]

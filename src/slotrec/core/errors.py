@@ -1,0 +1,33 @@
+"""Errors that are told to the user as a sentence. Any other exception is a bug and keeps its traceback."""
+
+
+class SlotrecError(Exception):
+    """The message says where, what was found and what to do."""
+
+    exit_code = 1
+
+
+class ConfigError(SlotrecError):
+    """A mistake in the config, an override or a model file's declarations."""
+
+    exit_code = 2
+
+
+class DataError(SlotrecError):
+    """A data file that is missing or cannot be read as declared."""
+
+    exit_code = 2
+
+
+class CheckpointError(SlotrecError):
+    """A checkpoint that is missing, damaged or does not fit the job."""
+
+    exit_code = 2
+
+
+class TrainingError(SlotrecError):
+    """The run cannot go on, though its input is in order: the loss diverged, or the disk is full."""
+
+
+class Interrupted(SlotrecError):
+    """Ctrl-C or SIGTERM stopped the run, after saving what could be saved."""

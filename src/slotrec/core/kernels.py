@@ -1,0 +1,80 @@
+"""How a Python function becomes a kernel: compiled by Numba, cached on disk, run without the GIL.
+
+A kernel's annotations are its Numba signature, so it is compiled once, can be loaded before
+any clock starts, and refuses arrays of another type or layout. Kernels allocate nothing and
+check no bounds: their Python callers do both.
+"""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+U8 = Annotated[NDArray[np.uint8], numba.uint8[::1]]
+I32 = Annotated[NDArray[np.int32], numba.int32[::1]]
+I64 = Annotated[NDArray[np.int64], numba.int64[::1]]
+F32 = Annotated[NDArray[np.float32], numba.float32[::1]]
+I32x2 = Annotated[NDArray[np.int32], numba.int32[:, ::1]]
+I64x2 = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
+F32x2 = Annotated[NDArray[np.float32], numba.float32[:, ::1]]
+F32x3 = Annotated[NDArray[np.float32], numba.float32[:, :, ::1]]
+
+_SCALARS = {int: numba.int64, float: numba.float32, bool: numba.boolean}
+# Without reference counting (_nrt), passing an array to a helper costs nothing.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+P = ParamSpec("P")
+R = TypeVar("R")
+log = logging.getLogger("slotrec")
+
+
+class Kernel(Generic[P, R]):
+    def __init__(self, function: Callable[P, R]) -> None:
+        self._function = function
+
+    @cached_property
+    def compiled(self) -> Callable[P, R]:
+        annotations = (parameter.annotation for parameter in inspect.signature(self._function).parameters.values())
+        signature = tuple(_SCALARS.get(kind) or kind.__metadata__[0] for kind in annotations)
+        try:
+            return numba.njit([signature], cache=True, **_OPTIONS)(self._function)
+        except (RuntimeError, OSError):  # no cache folder is writable, or its disk is full
+            log.debug("Compiling %s without a cache.", self._function.__name__)
+            return numba.njit([signature], **_OPTIONS)(self._function)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.compiled(*args, **kwargs)
+
+
+_declared: list[Kernel[..., Any]] = []
+
+
+def kernel(function: Callable[P, R]) -> Kernel[P, R]:
+    _declared.append(declared := Kernel(function))
+    return declared
+
+
+def helper(function: Callable[P, R]) -> Callable[P, R]:
+    """A function that only kernels call. Keep it in their file: Numba's cache watches no other."""
+    return cast(Callable[P, R], numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def load_kernels() -> None:
+    """Compile, or load from the cache, every kernel imported so far."""
+    for declared in _declared:
+        _ = declared.compiled
+
+
+def aligned_empty(*shape: int) -> NDArray[np.float32]:
+    """An uninitialised float32 array that starts on a cache line."""
+    size = 1
+    for extent in shape:
+        size *= extent
+    raw = np.empty(size + 16, np.float32)
+    start = -raw.__array_interface__["data"][0] % 64 // 4
+    return raw[start : start + size].reshape(shape)

@@ -1,0 +1,108 @@
+"""What a row holds (`Schema`) and how a model wants its ids looked up (`TableSpec`)."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from slotrec.core.errors import ConfigError
+
+
+@dataclass(frozen=True, slots=True)
+class DenseSlot:
+    name: str
+    shape: tuple[int, ...] = (1,)
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    """The slots of a row, by name. Labels are in neither `sparse` nor `dense`."""
+
+    sparse: tuple[str, ...] = ()
+    dense: tuple[DenseSlot, ...] = ()
+    labels: tuple[str, ...] = ()
+
+    @property
+    def dense_width(self) -> int:
+        return sum(slot.width for slot in self.dense)
+
+    @property
+    def dense_columns(self) -> dict[str, slice]:
+        """Where each dense slot lies in the dense matrix."""
+        columns, start = {}, 0
+        for slot in self.dense:
+            columns[slot.name] = slice(start, start + slot.width)
+            start += slot.width
+        return columns
+
+    def to_json(self) -> dict[str, Any]:
+        dense = [[slot.name, list(slot.shape)] for slot in self.dense]
+        return {"sparse": list(self.sparse), "dense": dense, "labels": list(self.labels)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        dense = tuple(DenseSlot(name, tuple(shape)) for name, shape in stored["dense"])
+        return cls(tuple(stored["sparse"]), dense, tuple(stored["labels"]))
+
+
+@dataclass(frozen=True, slots=True)
+class Unpooled:
+    """A slot that is read id by id.
+
+    length: the exact number of ids in every row; None pads to the longest row of the batch.
+    values: a dense slot of that length, whose i-th value scales the i-th id's vector.
+    zero_id: an id whose vector is fixed at zero.
+    """
+
+    slot: str
+    length: int | None = None
+    values: str | None = None
+    zero_id: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TableSpec:
+    """One embedding table, as a model declares it.
+
+    slots: slots that are pooled to one vector each. None means every sparse slot that is not in `sequences`.
+    sequences: slots that keep one vector an id.
+    share_ids: whether an id means the same row in all the table's slots, or each slot has ids of its own.
+    size: closes the vocabulary to the ids 0 to size - 1.
+    whole: hands the model all rows of a closed vocabulary at each step.
+    init_std: the standard deviation of a new row's values.
+    l1, l2: penalties on the rows that a batch touches, weighed against the batch's summed loss.
+    """
+
+    dim: int
+    slots: tuple[str, ...] | None = None
+    sequences: tuple[str | Unpooled, ...] = ()
+    pooling: Literal["sum", "mean"] = "sum"
+    share_ids: bool = True
+    size: int | None = None
+    whole: bool = False
+    init_std: float = 0.01
+    l1: float = 0.0
+    l2: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.dim < 1 or (self.size is not None and self.size < 1):
+            raise ConfigError(f"a table's dim and size must be 1 or more, not dim={self.dim}, size={self.size}.")
+        if self.pooling not in ("sum", "mean"):
+            raise ConfigError(f'a table\'s pooling is "sum" or "mean", not {self.pooling!r}.')
+        if self.whole and (self.size is None or not self.share_ids):
+            raise ConfigError("a table can be read whole only if it has a size and its slots share their ids.")
+        if isinstance(self.slots, str) or isinstance(self.sequences, str):
+            raise ConfigError('a table\'s slots and sequences are tuples of names: write ("item",), not "item".')
+
+    @property
+    def unpooled(self) -> tuple[Unpooled, ...]:
+        return tuple(Unpooled(read) if isinstance(read, str) else read for read in self.sequences)
+
+    def pooled(self, schema: Schema) -> tuple[str, ...]:
+        if self.slots is not None:
+            return tuple(self.slots)
+        taken = {read.slot for read in self.unpooled}
+        return tuple(slot for slot in schema.sparse if slot not in taken)

@@ -1,0 +1,227 @@
+"""Machine operations for kernels: vectors of 16 floats, unaligned words, prefetching.
+
+Embedding rows are 1 to about 20 floats wide, too short for LLVM's loop vectoriser. These are
+portable LLVM operations, lowered to whatever the CPU has. Positions are flat indices into a
+C-contiguous array. NUMBA_BOUNDSCHECK=1 checks them like any other index.
+
+Numba's cache does not notice a change to this file: delete the __pycache__ folders after one.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+
+_BIT, _INT, _LONG, _FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS = ir.VectorType(_FLOAT, LANES)
+
+
+def padded(width: int) -> int:
+    """`width` rounded up to whole vectors."""
+    return -(-width // LANES) * LANES
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name="slotrec_vector")
+
+
+_vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _repeat(builder: Any, scalar: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
+    first = builder.insert_element(empty, scalar, _INT(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, LANES), None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == _vector else _repeat(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _address(context: Any, builder: Any, kind: Any, value: Any, at: Any, items: Any, target: Any) -> Any:
+    array = context.make_array(kind)(context, builder, value)
+    if config.BOUNDSCHECK and items is not None:
+        outside = builder.or_(
+            builder.icmp_signed("<", at, _LONG(0)), builder.icmp_signed(">", builder.add(at, items), array.nitems)
+        )
+        with builder.if_then(outside, likely=False):
+            context.call_conv.return_user_exc(builder, IndexError, ("index is out of bounds",))
+    return builder.bitcast(builder.gep(array.data, [at]), target.as_pointer())
+
+
+def _masked(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any]:
+    """The address and the lane mask for the arguments (array, at, count)."""
+    count = builder.select(builder.icmp_signed("<", args[2], _LONG(LANES)), args[2], _LONG(LANES))
+    lanes = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
+    mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, _INT)))
+    return _address(context, builder, signature.args[0], args[0], args[1], count, _FLOATS), mask
+
+
+@intrinsic
+def load(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """The min(count, 16) floats from `at`; the other lanes are zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = _masked(context, builder, signature, args)
+        return _call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, address, _INT(4), mask, _FLOATS(None))
+
+    return _vector(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
+    """Write the first min(count, 16) lanes from `at`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, mask = _masked(context, builder, signature, args)
+        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), args[3], address, _INT(4), mask)
+
+    return types.void(array, types.int64, types.int64, _vector), emit
+
+
+@intrinsic
+def splat(_: Any, number: Any) -> Any:
+    """A vector with `number` in every lane."""
+    return _vector(number), lambda context, builder, _, args: _as_vector(context, builder, args[0], number)
+
+
+@intrinsic
+def sqrt(_: Any, vector: Any) -> Any:
+    return _vector(_vector), lambda _, builder, __, args: _call(builder, "llvm.sqrt.v16f32", _FLOATS, args[0])
+
+
+@intrinsic
+def where_positive(_: Any, test: Any, chosen: Any, otherwise: Any) -> Any:
+    """Lane by lane, `chosen if test > 0 else otherwise`. Either may be a number."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [_as_vector(context, builder, *pair) for pair in zip(args, signature.args, strict=True)]
+        return builder.select(builder.fcmp_ordered(">", vectors[0], _FLOATS(None)), *vectors[1:])
+
+    return _vector(_vector, chosen, otherwise), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, in a fixed order."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        value = args[0]
+        for half in (8, 4, 2, 1):
+            turned = ir.Constant(ir.VectorType(_INT, LANES), [(lane + half) % LANES for lane in range(LANES)])
+            value = builder.fadd(value, builder.shuffle_vector(value, value, turned))
+        return builder.extract_element(value, _INT(0))
+
+    return types.float32(_vector), emit
+
+
+def _define_arithmetic(operation: Callable[[Any, Any], Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            vectors = (_as_vector(context, builder, *pair) for pair in zip(args, signature.args, strict=True))
+            return getattr(builder, instruction)(*vectors)
+
+        return _vector(left, right), emit
+
+    def implementation(left: Any, right: Any) -> Any:
+        return apply(left, right)
+
+    @overload(operation, jit_options={"forceinline": True})
+    def choose(left: Any, right: Any) -> Any:
+        return implementation if _vector in (left, right) else None
+
+
+_define_arithmetic(operator.add, "fadd")
+_define_arithmetic(operator.sub, "fsub")
+_define_arithmetic(operator.mul, "fmul")
+_define_arithmetic(operator.truediv, "fdiv")
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Start fetching the cache line at `at`. Any position is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], None, ir.IntType(8))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+
+    return types.void(array, types.int64), emit
+
+
+@intrinsic
+def peek(_: Any, array: Any, at: Any) -> Any:
+    """array.flat[at] without the test for a negative index. Integers are widened to int64."""
+    result = types.int64 if isinstance(array.dtype, types.Integer) else array.dtype
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], _LONG(1), context.get_data_type(array.dtype))
+        return context.cast(builder, builder.load(address), array.dtype, result)
+
+    return result(array, types.int64), emit
+
+
+@intrinsic
+def poke(_: Any, array: Any, at: Any, value: Any) -> Any:
+    """array.flat[at] = value, without the test for a negative index."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, array, args[0], args[1], _LONG(1), context.get_data_type(array.dtype))
+        builder.store(context.cast(builder, args[2], value, array.dtype), address)
+
+    return types.void(array, types.int64, value), emit
+
+
+@intrinsic
+def word(_: Any, array: Any, at: Any) -> Any:
+    """The eight bytes from `at`, as a little-endian int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        items = _LONG(64 // array.dtype.bitwidth)
+        return builder.load(_address(context, builder, array, args[0], args[1], items, _LONG), align=1)
+
+    return types.int64(array, types.int64), emit
+
+
+@intrinsic
+def shift_right(_: Any, value: Any, bits: Any) -> Any:
+    """A logical shift of an int64, by less than 64."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, args: builder.lshr(*args)
+
+
+@intrinsic
+def times(_: Any, left: Any, right: Any) -> Any:
+    """An int64 product that wraps. Numba's own `*` leaves signed overflow undefined."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, args: builder.mul(*args)
+
+
+@intrinsic
+def plus(_: Any, left: Any, right: Any) -> Any:
+    """An int64 sum that wraps."""
+    return types.int64(types.int64, types.int64), lambda _, builder, __, args: builder.add(*args)
+
+
+@intrinsic
+def trailing_zeros(_: Any, value: Any) -> Any:
+    """The number of low zero bits; 64 for zero."""
+    return types.int64(types.int64), lambda _, builder, __, args: _call(
+        builder, "llvm.cttz.i64", _LONG, args[0], _BIT(0)
+    )

@@ -1,0 +1,40 @@
+"""Small pieces that messages are made of."""
+
+import difflib
+from collections.abc import Iterable
+
+_LONGEST_NAME = 100
+_MOST_LISTED = 30
+
+
+def printable(text: str) -> str:
+    """Escape control and invisible characters, so that a user's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(value: object) -> str:
+    text = str(value)
+    return f'"{printable(text[:_LONGEST_NAME])}{"..." if len(text) > _LONGEST_NAME else ""}"'
+
+
+def listing(names: Iterable[object]) -> str:
+    quoted = [quote(name) for name in names]
+    rest = len(quoted) - _MOST_LISTED
+    return ", ".join(quoted[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "") or "none"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    found = difflib.get_close_matches(name.lower()[:_LONGEST_NAME], by_lower, n=1, cutoff=cutoff)
+    return by_lower[found[0]] if found else None
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The closest choice, if one is close, and then all of them."""
+    choices = list(choices)
+    near = nearest(name, choices)
+    return (f"Did you mean {quote(near)}? " if near else "") + f"The choices are {listing(choices)}."
