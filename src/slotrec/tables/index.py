@@ -1,0 +1,119 @@
+"""The id index: open addressing with linear probing, from a key to a row number.
+
+An entry is (the top 32 bits of the key's hash) << 32 | (row + 1), and 0 when free. The key
+itself lies in the row's header, which a lookup has to fetch anyway. An entry's home follows from
+its own top bits, so the index grows without reading a row.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core.kernels import F32, I32, I64, F32x2, I32x2, helper, kernel
+from slotrec.core.simd import LANES, load, peek, plus, prefetch, shift_right, store, times, word
+
+HEADER = 3  # 32-bit words at the start of a row: the id's two halves, and its space
+MOST_ROWS = 2**31 - 1
+
+_LOW = 0xFFFFFFFF
+_AHEAD = 12
+_MIX_1, _MIX_2, _GOLDEN = (c - (1 << 64) for c in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x9E3779B97F4A7C15))
+
+
+class Index:
+    def __init__(self) -> None:
+        self._bits = 10
+        self._entries = np.zeros(1 << self._bits, np.int64)
+
+    def reserve(self, keys: int) -> None:
+        """Make room for that many keys in all, at most three quarters full."""
+        bits = (keys * 4 // 3).bit_length()
+        if bits > self._bits:
+            grown = np.zeros(1 << bits, np.int64)
+            _rehash(self._entries, grown, bits)
+            self._entries, self._bits = grown, bits
+
+    def find(
+        self, ids: NDArray[np.int64], spaces: NDArray[np.int32], rows: NDArray[np.float32], size: int, create: bool
+    ) -> tuple[NDArray[np.int32], int]:
+        """Each key's row, and the new number of rows in use. An unknown key gets the next row if `create`, else -1.
+
+        To create, the caller has reserved room for every key, both here and in `rows`.
+        """
+        found, hashes = np.empty(ids.size, np.int32), np.empty(ids.size, np.int64)
+        return found, _find(self._entries, self._bits, rows.view(np.int32), size, create, ids, spaces, hashes, found)
+
+
+@helper
+def _mix(value: int) -> int:
+    """The SplitMix64 finaliser."""
+    value = times(value ^ shift_right(value, 30), _MIX_1)
+    value = times(value ^ shift_right(value, 27), _MIX_2)
+    return value ^ shift_right(value, 31)
+
+
+@helper
+def _hash(key: int, space: int) -> int:
+    return _mix(plus(key, times(space, _GOLDEN)))
+
+
+@kernel
+def _find(
+    entries: I64, bits: int, rows: I32x2, size: int, create: bool, ids: I64, spaces: I32, hashes: I64, found: I32
+) -> int:
+    stride, last = rows.shape[1], ids.size - 1
+    for i in range(ids.size):
+        hashes[i] = _hash(ids[i], spaces[i])
+    for i in range(ids.size):
+        prefetch(entries, shift_right(peek(hashes, min(i + 2 * _AHEAD, last)), 64 - bits))
+        likely = peek(entries, shift_right(peek(hashes, min(i + _AHEAD, last)), 64 - bits))
+        prefetch(rows, ((likely & _LOW) - 1) * stride)
+        probe = shift_right(hashes[i], 64 - bits)
+        while True:
+            entry = peek(entries, probe)
+            row = (entry & _LOW) - 1
+            if entry == 0:
+                if create:
+                    row = size
+                    size += 1
+                    entries[probe] = (hashes[i] & ~_LOW) | size
+                    rows[row, 0], rows[row, 1], rows[row, 2] = ids[i] & _LOW, ids[i] >> 32, spaces[i]
+                break
+            if (entry ^ hashes[i]) >> 32 == 0 and word(rows, row * stride) == ids[i] and rows[row, 2] == spaces[i]:
+                break
+            probe = (probe + 1) & (entries.size - 1)
+        found[i] = row
+    return size
+
+
+@kernel
+def _rehash(old: I64, new: I64, bits: int) -> None:
+    for i in range(old.size):
+        if old[i] != 0:
+            probe = shift_right(old[i], 64 - bits)
+            while new[probe] != 0:
+                probe = (probe + 1) & (new.size - 1)
+            new[probe] = old[i]
+
+
+@kernel
+def initialise(rows: F32x2, headers: I32x2, first: int, end: int, seed: int, salts: I64, spreads: F32) -> None:
+    """Draw each weight of rows[first:end] from [-spread, spread), by its seed, key and column's salt alone."""
+    for row in range(first, end):
+        base = _mix(plus(_hash(word(headers, row * headers.shape[1]), headers[row, 2]), _mix(seed)))
+        for d in range(salts.size):
+            draw = _mix(plus(base, salts[d])) >> 40
+            rows[row, HEADER + d] = np.float32(draw) * np.float32(2.0**-23) * spreads[d]
+
+
+@kernel
+def gather(rows: F32x2, found: I32, width: int, out: F32x2) -> None:
+    """Copy the weights of the found rows to `out`, whose width is whole vectors. Row -1 gives zeros."""
+    stride = rows.shape[1]
+    for i in range(found.size):
+        ahead = peek(found, min(i + _AHEAD, found.size - 1)) * stride + HEADER
+        prefetch(rows, ahead)
+        prefetch(rows, ahead + width - 1)
+        row = peek(found, i)
+        for d in range(0, width, LANES):
+            weights = load(rows, max(row, 0) * stride + HEADER + d, width - d if row >= 0 else 0)
+            store(out, i * out.shape[1] + d, LANES, weights)

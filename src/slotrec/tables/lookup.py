@@ -1,0 +1,123 @@
+"""From a batch to the distinct ids that it needs. This runs ahead of the step and touches no table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Bags, Batch, DataError
+from slotrec.core.kernels import F32, I32, I64, F32x2, I64x2, kernel
+from slotrec.core.simd import peek, plus, shift_right, times
+from slotrec.core.wording import quote
+from slotrec.tables.group import TableGroup
+
+# Columns of the kernel's description of a read. _BAGS is 0 for a pooled slot; _VALUES is a dense column or -1.
+_SLOT, _SPACE, _BAGS, _VALUES, _HAS_ZERO_ID, _ZERO_ID = range(6)
+_NO_WEIGHTS = np.empty(0, np.float32)
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """The distinct keys (spaces, ids) of a batch, and how its bags are made of them: see `Bags`.
+
+    A row's bags are one for each pooled slot, then one for each position of each unpooled slot.
+    `spans` says which bags an unpooled slot has, and `lengths` how many of them each row fills.
+    """
+
+    ids: NDArray[np.int64]
+    spaces: NDArray[np.int32]
+    inverse: NDArray[np.int32]
+    weights: NDArray[np.float32]
+    offsets: NDArray[np.int64]
+    per_row: int
+    spans: dict[str, slice]
+    lengths: dict[str, NDArray[np.int64]]
+
+    def bags(self, rows: slice, vectors: NDArray[np.float32], gradient: NDArray[np.float32]) -> Bags:
+        offsets = self.offsets[rows.start * self.per_row : rows.stop * self.per_row + 1]
+        return Bags(vectors, self.inverse, self.weights, offsets, self.per_row, gradient)
+
+
+def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
+    slots, source = len(batch.schema.sparse), batch.ids
+    numbers = [batch.slot_number(slot) for slot in group.slots]
+    reads = np.zeros((len(numbers), 6), np.int64)
+    reads[:, _SLOT], reads[:, _SPACE], reads[:, _VALUES] = numbers, [group.space(slot) for slot in group.slots], -1
+    spans, lengths, per_row = {}, {}, len(group.pooled)
+    for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
+        found = source.offsets[line[_SLOT] + 1 :: slots] - source.offsets[line[_SLOT] : -1 : slots]
+        if read.length is not None and (found != read.length).any():
+            raise DataError(f"the model takes exactly {read.length} ids a row in slot {quote(read.slot)}.")
+        line[_BAGS] = read.length or found.max(initial=1)
+        if read.values is not None:
+            line[_VALUES] = batch.schema.dense_columns[read.values].start
+        if read.zero_id is not None:
+            line[_HAS_ZERO_ID], line[_ZERO_ID] = 1, read.zero_id
+        spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[_BAGS])), found
+        per_row += int(line[_BAGS])
+
+    most = source.values.size * max(map(numbers.count, set(numbers)), default=0)
+    ids, spaces = np.empty(most, np.int64), np.empty(most, np.int32)
+    inverse, weights = np.empty(most, np.int32), np.empty(most, np.float32)
+    offsets = np.empty(len(batch) * per_row + 1, np.int64)
+    bits = max(most * 3 // 2, 2).bit_length()
+    distinct = _plan(
+        source.values, source.offsets, _NO_WEIGHTS if source.weights is None else source.weights, batch.dense, slots,
+        reads, group.spec.pooling == "mean", np.zeros(1 << bits, np.int32), bits,
+        ids, spaces, inverse, weights, offsets,
+    )  # fmt: skip
+    ids, spaces, inverse, weights = ids[:distinct], spaces[:distinct], inverse[: offsets[-1]], weights[: offsets[-1]]
+    if group.spec.size is not None:
+        check_vocabulary(group, ids)
+        if group.spec.whole:
+            inverse = ids.astype(np.int32)[inverse]
+            ids, spaces = np.arange(group.spec.size, dtype=np.int64), np.zeros(group.spec.size, np.int32)
+    return Lookup(ids, spaces, inverse, weights, offsets, per_row, spans, lengths)
+
+
+def check_vocabulary(group: TableGroup, ids: NDArray[np.int64]) -> None:
+    """Ids from files were checked line by line; this catches those that a model made up."""
+    size = group.spec.size
+    if size is not None and (outside := ids[(ids < 0) | (ids >= size)]).size:
+        raise DataError(f"table {quote(group.name)} takes the ids 0 to {size - 1}, but was asked for {outside[0]}.")
+
+
+@kernel
+def _plan(
+    values: I64, offsets: I64, given: F32, dense: F32x2, slots: int, reads: I64x2, mean: bool, seen: I32, bits: int,
+    ids: I64, spaces: I32, inverse: I32, weights: F32, ends: I64,
+) -> int:  # fmt: skip
+    """Fill the last five arrays and return the number of distinct keys, which are in order of first use."""
+    distinct = used = bag = 0
+    ends[0] = 0
+    for row in range(dense.shape[0]):
+        for read in range(reads.shape[0]):
+            space, bags, column = reads[read, _SPACE], reads[read, _BAGS], reads[read, _VALUES]
+            has_zero_id, zero_id = reads[read, _HAS_ZERO_ID], reads[read, _ZERO_ID]
+            source = row * slots + reads[read, _SLOT]
+            start = peek(offsets, source)
+            length = peek(offsets, source + 1) - start
+            share = np.float32(1) / np.float32(length) if mean and bags == 0 else np.float32(1)
+            for position in range(length):
+                key = peek(values, start + position)
+                probe = shift_right(times(plus(key ^ shift_right(key, 32), space << 20), _GOLDEN), 64 - bits)
+                entry = peek(seen, probe)
+                while entry != 0 and (peek(ids, entry - 1) != key or peek(spaces, entry - 1) != space):
+                    probe = (probe + 1) & (seen.size - 1)
+                    entry = peek(seen, probe)
+                if entry == 0:
+                    ids[distinct], spaces[distinct] = key, space
+                    distinct += 1
+                    entry = seen[probe] = distinct
+                weight = share * given[start + position] if given.size else share
+                if column >= 0:
+                    weight *= dense[row, column + position]
+                inverse[used + position] = entry - 1
+                weights[used + position] = np.float32(0) if has_zero_id and key == zero_id else weight
+            for position in range(bags):
+                ends[bag + 1 + position] = used + min(position + 1, length)
+            bag += max(bags, 1)
+            used += length
+            ends[bag] = used
+    return distinct

@@ -1,0 +1,134 @@
+"""SGD, Adagrad, lazy Adam and FTRL, each fused with the sum of the threads' gradients."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core.kernels import F32, I32, F32x2, F32x3, helper, kernel
+from slotrec.core.simd import LANES, load, peek, prefetch, splat, sqrt, store, where_positive
+
+_SGD, _ADAGRAD, _ADAM, _FTRL = range(4)
+_KINDS = {"sgd": _SGD, "adagrad": _ADAGRAD, "adam": _ADAM, "ftrl": _FTRL}
+_STATES = {"sgd": (), "adagrad": ("squares",), "adam": ("mean", "squares"), "ftrl": ("linear", "squares")}
+_AHEAD = 6
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Rule:
+    """An optimiser and its settings. `beta` is FTRL's; `l1` and `l2` act on table rows only."""
+
+    kind: Literal["sgd", "adagrad", "adam", "ftrl"] = "adam"
+    learning_rate: float = 1e-3
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    beta: float = 1.0
+    l1: float = 0.0
+    l2: float = 0.0
+
+    @property
+    def states(self) -> tuple[str, ...]:
+        """The names of the values kept for each weight."""
+        return _STATES[self.kind]
+
+    def settings(self, step: int, loss_scale: float) -> NDArray[np.float32]:
+        """The kernels' numbers at a step (from 1) whose loss is `loss_scale` times the sum over its rows."""
+        rate, floor, gain = self.learning_rate, self.epsilon, 1.0
+        if self.kind == "adam":
+            correction = math.sqrt(1 - self.beta2**step)
+            rate, floor = rate * correction / (1 - self.beta1**step), floor * correction
+        elif self.kind == "ftrl":  # its beta, l1 and l2 are defined against summed gradients
+            floor, gain = self.beta, 1 / loss_scale
+        return np.array([rate, floor, gain, 1 - self.beta1, 1 - self.beta2], np.float32)
+
+
+def update_rows(
+    rule: Rule, step: int, loss_scale: float, rows: NDArray[np.float32], header: int, found: NDArray[np.int32],
+    gradients: NDArray[np.float32], part: slice, l1: NDArray[np.float32], l2: NDArray[np.float32],
+) -> None:  # fmt: skip
+    """Update rows[found[part]] by the sum over threads of gradients[:, part].
+
+    `l1` and `l2` are each column's own penalties, against the summed loss; the rule's are added.
+    """
+    scale = np.float32(1 if rule.kind == "ftrl" else loss_scale)
+    penalties = np.stack([l1 * scale + np.float32(rule.l1), l2 * scale + np.float32(rule.l2)])
+    settings, states = rule.settings(step, loss_scale), len(rule.states)
+    _update_rows(_KINDS[rule.kind], states, settings, penalties, rows, header, found, gradients, part.start, part.stop)
+
+
+def update_flat(
+    rule: Rule, step: int, loss_scale: float, values: NDArray[np.float32], gradients: NDArray[np.float32], part: slice
+) -> None:
+    """Update values[0, part] by the sum over threads of gradients[:, part]. values[1:] are the rule's states."""
+    _update_flat(_KINDS[rule.kind], rule.settings(step, loss_scale), values, gradients, part.start, part.stop)
+
+
+@helper
+def _update(
+    kind: int, states: int, settings: F32, values: F32x2, at: int, gap: int, count: int, gradient: Any, l1: Any, l2: Any
+) -> None:
+    """Update one vector of weights at `at`; its states follow at intervals of `gap`."""
+    rate, floor = settings[0], settings[1]
+    weights = load(values, at, count)
+    first = load(values, at + gap, count) if states > 0 else splat(0)
+    second = load(values, at + 2 * gap, count) if states > 1 else splat(0)
+    if kind == _FTRL:
+        # McMahan et al. 2013, with z kept multiplied by the rate, so that a change of rate moves no weight.
+        # A row's z starts where it reproduces the row's first value.
+        gradient = gradient * settings[2]
+        before = sqrt(second)
+        first = where_positive(second + first * first, first, 0 - weights * floor)
+        second = second + gradient * gradient
+        after = sqrt(second)
+        first = first + gradient * rate - (after - before) * weights
+        bound = l1 * rate
+        excess = where_positive(first - bound, bound - first, where_positive(0 - first - bound, 0 - first - bound, 0))
+        weights = excess / (after + floor + l2 * rate) + first * 0  # the last term lets a NaN through
+    else:
+        gradient = gradient + l2 * weights + where_positive(weights, l1, where_positive(0 - weights, 0 - l1, 0))
+        if kind == _ADAM:
+            first = first + (gradient - first) * settings[3]
+            second = second + (gradient * gradient - second) * settings[4]
+            gradient = first / (sqrt(second) + floor)
+        elif kind == _ADAGRAD:
+            first = first + gradient * gradient
+            gradient = gradient / (sqrt(first) + floor)
+        weights = weights - gradient * rate
+    store(values, at, count, weights)
+    if states > 0:
+        store(values, at + gap, count, first)
+    if states > 1:
+        store(values, at + 2 * gap, count, second)
+
+
+@kernel
+def _update_rows(
+    kind: int, states: int, settings: F32, penalties: F32x2, rows: F32x2, header: int, found: I32, gradients: F32x3,
+    start: int, stop: int,
+) -> None:  # fmt: skip
+    stride, width = rows.shape[1], penalties.shape[1]
+    threads, distinct, wide = gradients.shape
+    for i in range(start, stop):
+        ahead = peek(found, min(i + _AHEAD, stop - 1)) * stride
+        for line in range(header, min(stride + LANES - 1, 8 * LANES), LANES):
+            prefetch(rows, ahead + line)
+        for d in range(0, width, LANES):
+            gradient = load(gradients, i * wide + d, LANES)
+            for thread in range(1, threads):
+                gradient = gradient + load(gradients, (thread * distinct + i) * wide + d, LANES)
+            l1, l2 = load(penalties, d, width - d), load(penalties, width + d, width - d)
+            at = peek(found, i) * stride + header + d
+            _update(kind, states, settings, rows, at, width, width - d, gradient, l1, l2)
+
+
+@kernel
+def _update_flat(kind: int, settings: F32, values: F32x2, gradients: F32x2, start: int, stop: int) -> None:
+    size = values.shape[1]
+    for at in range(start, stop, LANES):
+        gradient = load(gradients, at, stop - at)
+        for thread in range(1, gradients.shape[0]):
+            gradient = gradient + load(gradients, thread * size + at, stop - at)
+        _update(kind, values.shape[0] - 1, settings, values, at, size, stop - at, gradient, splat(0), splat(0))

@@ -1,0 +1,43 @@
+"""Pooling looked-up rows into bags, and the way back for gradients."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Bags
+from slotrec.core.kernels import F32, I32, I64, F32x2, aligned_empty, kernel
+from slotrec.core.simd import LANES, load, peek, splat, store
+
+
+def pool(bags: Bags, columns: slice) -> NDArray[np.float32]:
+    """[bags, columns]: each bag's weighted sum. An empty bag gives zeros."""
+    out = aligned_empty(bags.offsets.size - 1, columns.stop - columns.start)
+    _pool(bags.vectors, columns.start, bags.inverse, bags.weights, bags.offsets, out)
+    return out
+
+
+def spread(bags: Bags, columns: slice, gradient: NDArray[np.float32]) -> None:
+    """Add the gradient of `pool`'s result to `bags.gradient`."""
+    gradient = np.ascontiguousarray(gradient).reshape(bags.offsets.size - 1, columns.stop - columns.start)
+    _spread(bags.gradient, columns.start, bags.inverse, bags.weights, bags.offsets, gradient)
+
+
+@kernel
+def _pool(vectors: F32x2, column: int, inverse: I32, weights: F32, offsets: I64, out: F32x2) -> None:
+    stride, dim = vectors.shape[1], out.shape[1]
+    for d in range(0, dim, LANES):
+        for bag in range(out.shape[0]):
+            pooled = splat(0)
+            for i in range(offsets[bag], offsets[bag + 1]):
+                pooled = pooled + load(vectors, peek(inverse, i) * stride + column + d, dim - d) * weights[i]
+            store(out, bag * dim + d, dim - d, pooled)
+
+
+@kernel
+def _spread(sums: F32x2, column: int, inverse: I32, weights: F32, offsets: I64, gradient: F32x2) -> None:
+    stride, dim = sums.shape[1], gradient.shape[1]
+    for d in range(0, dim, LANES):
+        for bag in range(gradient.shape[0]):
+            flowing = load(gradient, bag * dim + d, dim - d)
+            for i in range(offsets[bag], offsets[bag + 1]):
+                at = peek(inverse, i) * stride + column + d
+                store(sums, at, dim - d, load(sums, at, dim - d) + flowing * weights[i])
