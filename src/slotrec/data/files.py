@@ -1,0 +1,84 @@
+"""Which files a `data_path` means, and how each is packed."""
+
+import glob
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotrec.core import DataError
+from slotrec.core.wording import printable
+
+_PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_WIDE_TEXT = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_REFUSED = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"PAR1": "a Parquet file",
+    b"\xfd7zXZ": "an xz file",
+    b"BZh91AY": "a bzip2 file",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class DataFile:
+    """`packing` is "gzip", "zstd", a wide encoding, or None for plain bytes, which can be cut anywhere."""
+
+    path: Path
+    size: int
+    packing: str | None
+
+    def __str__(self) -> str:
+        return printable(str(self.path))
+
+
+def wide_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _WIDE_TEXT.items() if start.startswith(mark)), None)
+
+
+def list_files(patterns: Sequence[str], where: str) -> list[DataFile]:
+    """Every file that the files, folders and globs name, each once, sorted by path within a pattern.
+
+    Below a folder, names that start with a dot are skipped. `where` is the config line to blame.
+    """
+    files: dict[str, DataFile] = {}
+    for pattern in patterns:
+        try:
+            roots = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+            if not roots:
+                raise DataError(
+                    f"{where}: nothing exists at data_path {printable(str(Path(pattern).absolute()))}\n"
+                    "Name a file, a folder or a glob, or set workspace to the folder that holds the data."
+                )
+            found = sorted({str(path) for root in roots for path in _walk(Path(root), ())})
+            if not found:
+                raise DataError(f"{where}: the folder {printable(str(Path(pattern).absolute()))} holds no data files.")
+            files |= {os.path.normpath(name): _describe(Path(name)) for name in found}
+        except OSError as error:
+            raise DataError(f"{printable(str(error.filename))}: cannot be read: {error.strerror}.") from None
+    return list(files.values())
+
+
+def _walk(path: Path, above: tuple[tuple[int, int], ...]) -> Iterator[Path]:
+    status = path.stat()
+    identity = (status.st_dev, status.st_ino)
+    if stat.S_ISREG(status.st_mode):
+        yield path
+    elif not stat.S_ISDIR(status.st_mode):
+        raise DataError(f"{printable(str(path))}: a pipe or a device cannot be read twice. Save the data to a file.")
+    elif identity not in above:  # else a link to a folder that is being walked
+        for child in path.iterdir():
+            if not child.name.startswith("."):
+                yield from _walk(child, (*above, identity))
+
+
+def _describe(path: Path) -> DataFile:
+    with path.open("rb") as file:
+        start, size = file.read(8), os.fstat(file.fileno()).st_size
+    for mark, kind in _REFUSED.items():
+        if start.startswith(mark):
+            raise DataError(
+                f"{printable(str(path))}: this is {kind}. Give text that is plain, or packed with gzip or zstd."
+            )
+    packing = next((name for mark, name in _PACKINGS.items() if start.startswith(mark)), None)
+    return DataFile(path, size, packing or wide_encoding(start))

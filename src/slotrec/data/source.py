@@ -1,0 +1,207 @@
+"""A dataset as a stream of batches that can be resumed after any one of them."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Batch, DataError
+from slotrec.core.wording import count, listing, quote
+from slotrec.data.blocks import BlockReader, Piece
+from slotrec.data.files import DataFile
+from slotrec.data.layout import Layout
+from slotrec.data.splits import SPLIT_BYTES, Splits
+from slotrec.data.tally import Tally
+from slotrec.data.window import Window
+from slotrec.reader import prefetch
+
+log = logging.getLogger("slotrec")
+
+_BAD_LINES_SHOWN = 3
+_SPLIT_ORDER, _WINDOW_ORDER = range(2)
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """`offset` rows into window number `window`, which starts at (`turn`, `piece`), after all of `before`."""
+
+    turn: int = 0
+    piece: int = 0
+    window: int = 0
+    offset: int = 0
+    before: Tally = field(default_factory=Tally)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        return cls(**{**stored, "before": Tally(**stored["before"])})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Order:
+    """How a pass goes through the rows. The default is file order, to the last row."""
+
+    seed: int = 0
+    epoch: int = 0
+    shuffle_buffer: int = 0
+    shuffle_files: bool = False
+    drop_last: bool = False
+
+    def generator(self, *keys: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.epoch, *keys])
+
+
+class Source:
+    def __init__(
+        self, name: str, files: Sequence[DataFile], layout: Layout, *,
+        batch_size: int, max_bad_rows: int = 0, cache: bool = False, split_bytes: int = SPLIT_BYTES,
+    ) -> None:  # fmt: skip
+        self.name, self.files, self.layout = name, files, layout
+        self.batch_size, self.max_bad_rows = batch_size, max_bad_rows
+        self.splits = Splits(files, split_bytes)
+        self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
+        self._said: set[str] = set()
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the files' names and sizes, but not when their folder moves."""
+        return hashlib.sha256(repr([(file.path.name, file.size) for file in self.files]).encode()).hexdigest()[:16]
+
+    def read(self, order: Order | None = None, start: Position | None = None, threads: int = 1) -> "Reading":
+        return Reading(self, order or Order(), start or Position(), threads)
+
+    def is_news(self, topic: str) -> bool:
+        """True once for each topic, so that later epochs do not repeat a warning."""
+        news = topic not in self._said
+        self._said.add(topic)
+        return news
+
+    def say(self, level: int, message: str, topic: str | None = None) -> None:
+        if self.is_news(topic or message):
+            log.log(level, "dataset %s: %s", quote(self.name), message)
+
+
+class Reading:
+    """One pass. Iterating gives each batch with the position after it.
+
+    `tally` covers all that was parsed so far, and `seconds` is the processor time that took.
+    """
+
+    def __init__(self, source: Source, order: Order, start: Position, threads: int) -> None:
+        self._source, self._order, self._start = source, order, start
+        self._workers = threads if threads > 1 else 0
+        self.tally = start.before
+        self._seconds = [0.0, 0.0, 0.0]  # parsing, joining, cutting: each is written by one thread
+
+    @property
+    def seconds(self) -> float:
+        return sum(self._seconds)
+
+    def __iter__(self) -> Generator[tuple[Batch, Position]]:
+        size, skip = self._source.batch_size, self._start.offset
+        parts: list[Batch] = []
+        position, held = self._start, 0
+        with closing(prefetch(self._windows(), depth=min(self._workers, 1))) as windows:
+            for window, start in windows:
+                offset, skip = skip, 0
+                while offset < len(window):
+                    started = time.thread_time()
+                    parts.append(window.cut(offset, offset + size - held))
+                    offset, held = offset + len(parts[-1]), held + len(parts[-1])
+                    position = replace(start, offset=offset)
+                    self._seconds[2] += time.thread_time() - started
+                    if held == size:
+                        yield Batch.concat(parts), position
+                        parts, held = [], 0
+        self._conclude()
+        if parts and not self._order.drop_last:
+            yield Batch.concat(parts), position
+
+    def _split_order(self) -> NDArray[np.int64]:
+        source, generator = self._source, self._order.generator(_SPLIT_ORDER)
+        if self._order.shuffle_buffer:
+            return generator.permutation(len(source.splits))
+        if self._order.shuffle_files:
+            return source.splits.file_order(generator.permutation(len(source.files)).tolist())
+        return np.arange(len(source.splits))
+
+    def _windows(self) -> Iterator[tuple[Window, Position]]:
+        """Runs of blocks that hold `shuffle_buffer` rows or more, each with the position of its start."""
+        order, start = self._split_order(), replace(self._start, offset=0)
+        turns = ((turn, int(order[turn])) for turn in range(start.turn, order.size))
+        blocks: list[Batch] = []
+        with closing(self._source.blocks.read(turns, start.piece, self._workers)) as pieces:
+            for piece in pieces:
+                if not blocks:
+                    start = replace(start, turn=piece.turn, piece=piece.piece, before=self.tally)
+                self._account(piece)
+                blocks.append(piece.block.rows)
+                if self.tally.rows - start.before.rows >= max(self._order.shuffle_buffer, 1):
+                    window, blocks = self._window(blocks, start.window), []
+                    yield window, start
+                    start = replace(start, window=start.window + 1)
+        if blocks:
+            yield self._window(blocks, start.window), start
+
+    def _window(self, blocks: list[Batch], number: int) -> Window:
+        started = time.thread_time()
+        window = Window(blocks, self._order.generator(_WINDOW_ORDER, number) if self._order.shuffle_buffer else None)
+        self._seconds[1] += time.thread_time() - started
+        return window
+
+    def _account(self, piece: Piece) -> None:
+        source, block = self._source, piece.block
+        for number, line in enumerate(block.bad_lines, self.tally.skipped + 1):
+            if number > source.max_bad_rows:
+                allowance = (
+                    f"This is bad row {number:,} of the pass, and max_bad_rows allows {source.max_bad_rows:,}."
+                    if source.max_bad_rows
+                    else "To skip and count such lines, set max_bad_rows on the dataset."
+                )
+                raise DataError(f"{line.describe(source.layout)}\n{allowance}")
+            if number <= _BAD_LINES_SHOWN and source.is_news(f"bad line {number}"):
+                log.warning("skipped %s", line.describe(source.layout))
+        self.tally += block.tally
+        self._seconds[0] += piece.seconds
+        if self.tally.zero_labels and self.tally.negative_labels:
+            raise DataError(
+                f"dataset {quote(source.name)} has both 0 and -1 as labels ({listing(source.files)}), "
+                "so it may have three classes.\nWrite the labels as 0 and 1, or as -1 and 1."
+            )
+        for place in block.tally.cut_lines:
+            warning = f"{place}: the last line has no line break and lacks slots, which were padded. Is the file cut?"
+            source.say(logging.WARNING, warning)
+        if self.tally.rows >= 50_000 and source.is_news("early look"):
+            self._warn_of_absent_slots(whole=False)
+
+    def _warn_of_absent_slots(self, whole: bool) -> None:
+        for slot, warning in self.tally.absent_slots(self._source.layout, whole):
+            self._source.say(logging.WARNING, warning, topic=f"absent {slot}")
+
+    def _conclude(self) -> None:
+        source, tally = self._source, self.tally
+        if not tally.rows:
+            bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
+            raise DataError(
+                f"dataset {quote(source.name)} has no rows: nothing{bad} is in {listing(source.files)}.\n"
+                f"Check {source.layout.at('data_path')}."
+            )
+        if self._order.drop_last and tally.rows < source.batch_size:
+            raise DataError(
+                f"dataset {quote(source.name)} has {count(tally.rows, 'row')}, fewer than one batch, and drop_last "
+                f"would leave none.\nLower {source.layout.at('batch_size')}, or remove drop_last."
+            )
+        self._warn_of_absent_slots(whole=True)
+        if tally.skipped:
+            log.warning("dataset %s: skipped %s.", quote(source.name), count(tally.skipped, "bad row"))
+        if source.is_news("remarks"):
+            for remark in tally.remarks():
+                source.say(logging.INFO, remark)

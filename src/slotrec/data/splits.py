@@ -1,0 +1,181 @@
+"""Cutting text files into splits, and reading a split as runs of whole lines.
+
+A line ends at LF or CR, so CRLF leaves an empty line behind, which parsers skip. A line belongs
+to the split that holds its first byte.
+"""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import IO, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import DataError
+from slotrec.data.files import DataFile, wide_encoding
+
+SPLIT_BYTES = 2 << 20
+LONGEST_LINE = 4 << 20
+SLACK = 32  # bytes past the end of a text that a parser may read
+
+_LOOKAHEAD = 1 << 14
+_LINE_END = re.compile(rb"[\r\n]")
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A byte range of a plain file, or the whole of a packed one."""
+
+    file: DataFile
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """data[:size] is whole lines, from byte `offset` of the unpacked file. SLACK bytes follow, the first an LF."""
+
+    file: DataFile
+    offset: int
+    data: NDArray[np.uint8]
+    size: int
+
+    def line_at(self, position: int) -> bytes:
+        end = _LINE_END.search(self.data.data, position)
+        assert end is not None
+        return self.data[position : end.start()].tobytes()
+
+    def where(self, position: int) -> str:
+        return locate(self.file, self.offset + position)
+
+
+class Splits:
+    """The splits of some files, made when asked for."""
+
+    def __init__(self, files: Sequence[DataFile], split_bytes: int = SPLIT_BYTES) -> None:
+        self._files, self._bytes = files, split_bytes
+        counts = [1 if file.packing else -(-file.size // split_bytes) for file in files]
+        self._firsts = np.cumsum([0, *counts])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, number: int) -> Split:
+        which = int(np.searchsorted(self._firsts, number, side="right")) - 1
+        file, start = self._files[which], (number - int(self._firsts[which])) * self._bytes
+        return Split(file, start, file.size if file.packing else min(start + self._bytes, file.size))
+
+    def file_order(self, order: Sequence[int]) -> NDArray[np.int64]:
+        """The numbers of all splits, with files in `order` and each file from start to end."""
+        return np.concatenate([np.arange(self._firsts[which], self._firsts[which + 1]) for which in order])
+
+
+def read_range(split: Split, buffer: bytearray) -> Text:
+    """The lines that start in a plain file's split. `buffer`, from `range_buffer`, is reused."""
+    file, view = split.file, memoryview(buffer)
+    base = max(split.start - 1, 0)
+    last = split.stop - 1 - base
+    try:
+        with file.path.open("rb") as stream:
+            stream.seek(base)
+            filled = 0
+            for wanted in (last + _LOOKAHEAD, last + 2 + LONGEST_LINE):
+                wanted = min(wanted, file.size - base)
+                filled += stream.readinto(view[filled:wanted])
+                if filled < wanted:
+                    raise DataError(f"{file}: the file shrank while it was being read. Finish writing it first.")
+                if end := _LINE_END.search(buffer, last, filled):
+                    break
+    except OSError as error:
+        raise DataError(f"{file}: cannot be read: {error.strerror}.") from None
+    stop = end.start() if end else filled
+    last_line = max(buffer.rfind(b"\n", 0, stop), buffer.rfind(b"\r", max(stop - LONGEST_LINE - 1, 0), stop)) + 1
+    if stop - last_line > LONGEST_LINE:
+        raise _too_long(file, base + last_line)
+    stop += end is not None
+    first = 0
+    if split.start:
+        previous_end = _LINE_END.search(buffer, 0, stop)
+        first = previous_end.end() if previous_end else stop
+    buffer[stop] = ord("\n")
+    return Text(file, base + first, np.frombuffer(buffer, np.uint8)[first : stop + SLACK], stop - first)
+
+
+def range_buffer(split_bytes: int) -> bytearray:
+    return bytearray(split_bytes + LONGEST_LINE + 2 + SLACK)
+
+
+def read_packed(file: DataFile, piece_bytes: int) -> Iterator[Text]:
+    """A packed file's lines, about `piece_bytes` at a time."""
+    offset, rest = 0, b""
+    for block in _unpack(file, piece_bytes):
+        first_end = _LINE_END.search(block)
+        if len(rest) + (first_end.start() if first_end else len(block)) > LONGEST_LINE:
+            raise _too_long(file, offset)
+        rest += block
+        if first_end:
+            cut = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+            yield _text(file, offset, rest[:cut])
+            offset, rest = offset + cut, rest[cut:]
+    if rest:
+        yield _text(file, offset, rest)
+
+
+def _text(file: DataFile, offset: int, lines: bytes) -> Text:
+    data = np.empty(len(lines) + SLACK, np.uint8)
+    data[: len(lines)], data[len(lines) :] = np.frombuffer(lines, np.uint8), ord("\n")
+    return Text(file, offset, data, len(lines))
+
+
+def _open(file: DataFile) -> IO[bytes]:
+    if file.packing == "gzip":
+        return cast(IO[bytes], gzip.open(file.path))
+    if file.packing == "zstd":
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(pyarrow.OSFile(str(file.path)), "zstd")
+    return file.path.open("rb")
+
+
+def _unpack(file: DataFile, block_bytes: int) -> Iterator[bytes]:
+    """The file as UTF-8, in blocks."""
+    try:
+        with closing(_open(file)) as stream:
+            block = stream.read(max(block_bytes, 4))
+            encoding = wide_encoding(block)
+            decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+            while block:
+                yield decoder.decode(block).encode() if decoder else block
+                block = stream.read(block_bytes)
+            if decoder:
+                decoder.decode(b"", final=True)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise DataError(
+            f"{file}: this {file.packing or 'text'} file is damaged or cut short ({error}).\nCopy or write it again."
+        ) from None
+
+
+def locate(file: DataFile, offset: int) -> str:
+    """ "FILE:LINE" for a byte of the unpacked file. It reads all that comes before, so it is for errors only."""
+    line, after_cr = 1, False
+    for block in _unpack(file, SPLIT_BYTES):
+        block, offset = block[:offset], offset - len(block)
+        line += block.count(b"\n") - (after_cr and block.startswith(b"\n"))
+        if b"\r" in block:
+            line += block.count(b"\r") - block.count(b"\r\n")
+        after_cr = block.endswith(b"\r")
+        if offset <= 0:
+            break
+    return f"{file}:{line}"
+
+
+def _too_long(file: DataFile, offset: int) -> DataError:
+    return DataError(
+        f"{locate(file, offset)}: the line is longer than the limit of {LONGEST_LINE >> 20} MiB.\n"
+        "Write one row a line, and check that this is a text file."
+    )
