@@ -1,0 +1,164 @@
+"""Reading YAML into plain values, remembering the line of each."""
+
+import codecs
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from slotrec.core import ConfigError
+from slotrec.core.wording import printable, quote
+
+log = logging.getLogger("slotrec")
+
+LARGEST_FILE = 256 << 10
+DEEPEST = 32
+MOST_VALUES = 100_000
+
+Key = tuple[str | int, ...]
+
+# Under these keys a scalar is the text as typed: YAML 1.1 would make numbers of 010 and 1:13, and false of "no".
+_TEXT_KEYS = frozenset({
+    "name", "mode", "phases", "dataset_name", "sparse_slots", "dense_slots", "label", "workspace", "data_path",
+    "init_model_path", "save_checkpoint_path", "save_step_path", "selected_gpus",
+})  # fmt: skip
+_NULL, _MERGE, _TIME = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "timestamp"))
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where each key was written: "config.yaml:14", or "-o KEY"."""
+
+    source: str
+    by_key: dict[Key, str] = field(default_factory=dict)
+
+    def of(self, *key: str | int) -> str:
+        """The place of a key, or of the nearest one above it that was written."""
+        return next((self.by_key[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.by_key), self.source)
+
+    def error(self, key: Key, message: str) -> ConfigError:
+        return ConfigError(f"{self.of(*key)}: {message}")
+
+
+def dotted(key: Key) -> str:
+    return quote(".".join(map(str, key)))
+
+
+def read_text(path: Path) -> str:
+    name = printable(str(path))
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as error:
+        raise ConfigError(f"{name}: cannot be read: {error.strerror}. Give the path of a YAML file.") from None
+    if len(data) > LARGEST_FILE:
+        raise ConfigError(f"{name}: larger than the limit for a config, {LARGEST_FILE >> 10} KiB. Is this a data file?")
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name}:{line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def parse(text: str, source: str, key: Key = (), *, numbered: bool = True) -> tuple[Any, Places]:
+    """The value of a YAML text that stands at `key`, with aliases copied out, and its places."""
+    reader = _Reader(Places(source), numbered)
+    text = _soften_tabs(text)
+    try:
+        reader.check_depth(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+        return (None if root is None else reader.convert(root, key)), reader.places
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        assert mark is not None
+        lines = text.splitlines()
+        line = lines[mark.line] if mark.line < len(lines) else ""
+        began = f" {error.context}, from line {error.context_mark.line + 1}," if error.context_mark else ""
+        hint = "Check the indentation, and put quotes around values that start with { or hold a colon and a space."
+        if "\t" in line:
+            hint = "YAML is indented with spaces: replace the tabs."
+        problem = printable(f"this is not valid YAML:{began} {error.problem}.")
+        raise ConfigError(f"{reader.place(mark)}: {problem}\n  {printable(line[:160])}\n{hint}") from None
+    except yaml.reader.ReaderError as error:
+        place = f"{source}:{text.count(chr(10), 0, error.position) + 1}"
+        raise ConfigError(f"{place}: the text holds a control character. Save the file as plain UTF-8.") from None
+
+
+def _soften_tabs(text: str) -> str:
+    """PyYAML refuses tabs even where YAML allows them. Only a tab that indents is ambiguous."""
+    lines = []
+    for line in text.split("\n"):
+        body = line.lstrip(" \t")
+        indent = line[: len(line) - len(body)] if body.strip() and not body.startswith("#") else ""
+        lines.append(indent + body.replace("\t", " "))
+    return "\n".join(lines)
+
+
+class _Reader:
+    def __init__(self, places: Places, numbered: bool) -> None:
+        self.places, self._numbered = places, numbered
+        self._constructor = yaml.constructor.SafeConstructor()
+        self._values = 0
+
+    def place(self, mark: Any) -> str:
+        return f"{self.places.source}:{mark.line + 1}" if self._numbered else self.places.source
+
+    def check_depth(self, text: str) -> None:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            self._check_limits(depth, event.start_mark)
+
+    def convert(self, node: yaml.Node, key: Key) -> Any:
+        self._values += 1
+        self._check_limits(len(key), node.start_mark)
+        self.places.by_key.setdefault(key, self.place(node.start_mark))
+        if isinstance(node, yaml.SequenceNode):
+            return [self.convert(item, (*key, i)) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            pairs = self._pairs(node, len(key))
+            self.places.by_key.update({(*key, name): self.place(at.start_mark) for name, (at, _) in pairs.items()})
+            return {name: self.convert(value, (*key, name)) for name, (_, value) in pairs.items()}
+        names = [part.lower() for part in key if isinstance(part, str)]
+        as_typed = bool(names) and names[-1] in _TEXT_KEYS and names[0] != "hyper_parameters"
+        if node.tag == _TIME or (as_typed and node.tag != _NULL):
+            return node.value
+        try:
+            return self._constructor.construct_object(node)
+        except (ValueError, KeyError):
+            raise self.places.error(key, f"{quote(node.value)} cannot be read. Put it in quotes.") from None
+
+    def _pairs(self, node: yaml.MappingNode, depth: int) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """A map's entries by name, with `<<` merged in."""
+        self._values += len(node.value)
+        self._check_limits(depth, node.start_mark)
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for name, value in node.value:
+            place = self.place(name.start_mark)
+            if not isinstance(name, yaml.ScalarNode):
+                raise ConfigError(f"{place}: a key must be a plain word. Put quotes around values that start with {{.")
+            if name.tag == _MERGE:
+                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise ConfigError(f"{place}: << takes a map, or a list of maps.")
+                    merged = self._pairs(base, depth + 1) | merged
+                continue
+            if name.value in own:
+                first = own[name.value][0].start_mark.line + 1
+                log.warning(
+                    "%s: %s was already set on line %d. This later value is used.", place, quote(name.value), first
+                )
+            own[name.value] = name, value
+        return merged | own
+
+    def _check_limits(self, depth: int, mark: Any) -> None:
+        if depth > DEEPEST:
+            raise ConfigError(f"{self.place(mark)}: nested deeper than the limit of {DEEPEST} levels. Flatten it.")
+        if self._values > MOST_VALUES:
+            raise ConfigError(
+                f"{self.place(mark)}: with its aliases expanded, the config passes the limit of {MOST_VALUES:,} "
+                "keys and values. Use fewer aliases."
+            )

@@ -1,0 +1,43 @@
+"""Keys of PaddleRec's that are accepted but not acted on. Each gets a notice when it would have acted."""
+
+from collections.abc import Iterator
+
+from slotrec.config.job import Job, Runner
+
+_HOOKS = ("instance", "network", "startup", "runner", "terminal")
+
+
+def inactive_notices(job: Job) -> Iterator[str]:
+    where = job.places.of
+    for runner in job.runners:
+        for key, consequence in _inactive_runner_keys(runner):
+            yield f"{where('runner', runner.name, key)}: {key} is not supported in this version: {consequence}."
+        for phase in job.phases_of(runner):
+            if runner.trains and phase.gradient_scale_strategy:
+                place = where("phase", phase.name, "gradient_scale_strategy")
+                yield f"{place}: gradient_scale_strategy has no effect: threads share one batch. See loss_reduction."
+    optimizer = job.config.hyper_parameters.optimizer
+    if optimizer.decay_steps is not None or optimizer.decay_rate is not None:
+        place = where("hyper_parameters", "optimizer", "decay_steps")
+        yield f"{place}: decay_steps and decay_rate are not supported in this version. See validation.decay_factor."
+
+
+def _inactive_runner_keys(runner: Runner) -> Iterator[tuple[str, str]]:
+    if runner.kind in ("local_cluster_train", "cluster_train"):
+        yield "class", f"{runner.kind} runs as train, in one process on this machine"
+    if runner.device == "gpu" and len(runner.gpus) > 1:
+        yield "selected_gpus", f"only GPU {runner.gpus[0]} is used"
+    exports = runner.save_inference_feed_varnames and runner.save_inference_fetch_varnames
+    if runner.trains and runner.save_inference_path and exports:
+        yield "save_inference_path", "no model is exported"
+    if runner.runner_result_dump_path:
+        yield "runner_result_dump_path", "no results are dumped"
+    if runner.trainer_class not in (None, "GeneralTrainer"):
+        yield "trainer_class", "the built-in trainer runs instead"
+    for hook in _HOOKS:
+        if getattr(runner, f"{hook}_class_path"):
+            yield f"{hook}_class_path", f"the built-in {hook} stage runs instead"
+    if runner.finetuning_aspect_varnames:
+        yield "finetuning_aspect_varnames", "nothing is frozen"
+    if runner.init_pretraining_model_path and not runner.init_model_path:
+        yield "init_pretraining_model_path", "nothing is loaded from it"

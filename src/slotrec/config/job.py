@@ -1,0 +1,191 @@
+"""The typed job: every key, its type and its default. docs/config.md says what each means."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+
+from slotrec.config import slots
+from slotrec.config.document import Places
+from slotrec.core import DenseSlot
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _interval(value: Any) -> Any:
+    if _number(value) in (0, "0"):
+        raise ValueError("must be 1 or more, or -1 for the default, not 0")
+    return None if value == -1 else value
+
+
+Lower = BeforeValidator(_lower)
+Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_number)]
+Rate = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_number)]
+Interval = Annotated[Positive | None, BeforeValidator(_interval)]
+Folder = Annotated[str | None, BeforeValidator(lambda value: value or None)]
+
+
+class Section(BaseModel):
+    """Unknown keys are kept: PaddleRec's readers rely on that."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, protected_namespaces=())
+
+
+class Dataset(Section):
+    name: str
+    data_path: Names
+    type: Annotated[Literal["dataloader", "queuedataset", "inmemorydataset"], Lower] = "dataloader"
+    format: Annotated[Literal["slot", "libfm", "libsvm"] | None, Lower] = None
+    sparse_slots: Annotated[tuple[str, ...], PlainValidator(slots.sparse_slots)] = ()
+    dense_slots: Annotated[tuple[DenseSlot, ...], PlainValidator(slots.dense_slots)] = ()
+    label: Names | None = None
+    padding: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_number)] | None = 0
+    batch_size: Positive = 512
+    shuffle_buffer: Count = 65_536
+    drop_last: bool = False
+    cache: bool = False
+    max_bad_rows: Count = 0
+    hash_ids: bool = False
+    data_converter: str | None = None
+    reader_class_name: str = "Reader"
+
+
+class Phase(Section):
+    name: str
+    model: str
+    dataset_name: str
+    thread_num: Positive | None = None
+    shuffle_filelist: bool = False
+    gradient_scale_strategy: Literal[0, 1, 2] = 0
+
+
+class Optimizer(Section):
+    kind: Annotated[Literal["sgd", "adagrad", "adam", "ftrl"], Lower, Field(alias="class")] = "adam"
+    learning_rate: Rate | None = None
+    beta1: Annotated[Rate, Field(lt=1)] = 0.9
+    beta2: Annotated[Rate, Field(lt=1)] = 0.999
+    epsilon: Annotated[Rate, Field(ge=1e-30)] = 1e-8
+    beta: Annotated[Rate, Field(ge=1e-30)] = 1.0
+    l1: Rate = 0.0
+    l2: Rate = 0.0
+    strategy: Any = None
+    decay_steps: Any = None
+    decay_rate: Any = None
+
+    @property
+    def rate(self) -> float:
+        if self.learning_rate is None:
+            return 0.001 if self.kind == "adam" else 0.05
+        return self.learning_rate
+
+
+class HyperParameters(Section):
+    """The keys that training reads. The others are the model's."""
+
+    optimizer: Optimizer = Optimizer()
+    sparse_optimizer: Optimizer | None = None
+    loss_reduction: Annotated[Literal["mean", "sum"] | None, Lower] = None
+
+
+class Validation(Section):
+    dataset_name: str
+    metric: Annotated[str | None, Lower] = None
+    goal: Annotated[Literal["max", "min"] | None, Lower] = None
+    min_delta: Rate = 0.0
+    patience: Positive | None = None
+    decay_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
+    decay_patience: Positive = 1
+    min_learning_rate: Rate = 0.0
+
+
+class Runner(Section):
+    name: str
+    kind: Annotated[
+        Literal["train", "infer", "local_cluster_train", "cluster_train"] | None, Lower, Field(alias="class")
+    ] = None
+    phases: Names
+    device: Annotated[Literal["cpu", "gpu"], Lower] = "cpu"
+    selected_gpus: Annotated[str, Field(pattern=r"^\s*[0-9]{1,3}(\s*,\s*[0-9]{1,3})*\s*$")] = "0"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], Lower] = "auto"
+    epochs: Positive = 1
+    validation: Validation | None = None
+    print_interval: Interval = None
+    init_model_path: Folder = None
+    save_checkpoint_path: Folder = None
+    save_checkpoint_interval: Interval = None
+    save_step_path: Folder = None
+    save_step_interval: Interval = None
+    keep_step_checkpoints: Positive | None = None
+    # Accepted, and not acted on: see inactive.py.
+    save_inference_path: Folder = None
+    save_inference_interval: Interval = None
+    save_inference_feed_varnames: Any = None
+    save_inference_fetch_varnames: Any = None
+    runner_result_dump_path: Folder = None
+    fleet_mode: Annotated[Literal["ps", "collective", "pslib"], Lower] = "ps"
+    distribute_strategy: Annotated[Literal["async", "sync", "half_async", "geo"], Lower] = "async"
+    worker_num: Positive = 1
+    server_num: Positive = 1
+    trainer_class: Folder = None
+    instance_class_path: Folder = None
+    network_class_path: Folder = None
+    startup_class_path: Folder = None
+    runner_class_path: Folder = None
+    terminal_class_path: Folder = None
+    finetuning_aspect_varnames: Any = None
+    init_pretraining_model_path: Folder = None
+    load_vars: Any = None
+
+    @property
+    def trains(self) -> bool:
+        return self.kind != "infer"
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        return tuple(map(int, self.selected_gpus.split(",")))
+
+
+class Config(Section):
+    """The whole file, with each list of named entries as a map."""
+
+    workspace: str
+    mode: Names
+    seed: Count = 0
+    debug: bool = False
+    dataset: dict[str, Dataset]
+    hyper_parameters: HyperParameters = HyperParameters()
+    runner: dict[str, Runner]
+    phase: dict[str, Phase]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked config. `folder` is the config file's; `tree` is its values as JSON, with overrides applied."""
+
+    config: Config
+    places: Places
+    folder: Path
+    tree: dict[str, Any]
+
+    @property
+    def runners(self) -> list[Runner]:
+        """Those that `mode` names, in order."""
+        return [self.config.runner[name] for name in self.config.mode]
+
+    def phases_of(self, runner: Runner) -> list[Phase]:
+        return [phase for name, phase in self.config.phase.items() if name in runner.phases]

@@ -1,0 +1,145 @@
+"""Putting a config's keys in order: entries by name, letter case, keys that are empty or unknown."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+from slotrec.config.document import Key, Places
+from slotrec.config.job import Config, Dataset, HyperParameters, Job, Optimizer, Phase, Runner, Section, Validation
+from slotrec.config.validation import build_options, report_unknown
+from slotrec.core.wording import nearest, quote
+
+T = TypeVar("T")
+
+_ENTRIES: dict[str, type[Section]] = {"dataset": Dataset, "phase": Phase, "runner": Runner}
+_CHILDREN: dict[type[Section], dict[str, type[Section]]] = {
+    Config: {"hyper_parameters": HyperParameters},
+    HyperParameters: {"optimizer": Optimizer, "sparse_optimizer": Optimizer},
+    Runner: {"validation": Validation},
+}
+_HOMES = {
+    "at the top level": Config,
+    "in a dataset": Dataset,
+    "in a runner": Runner,
+    "in a phase": Phase,
+    "under hyper_parameters": HyperParameters,
+    "under hyper_parameters.optimizer": Optimizer,
+    "under a runner's validation": Validation,
+}
+_READER_KEYS = {"word_count_dict_path", "word_id_dict_path", "word_ngrams_path"}
+# What PaddleRec configs state and slotrec finds out by itself.
+_IMPLIED_KEYS = (
+    "sparse_feature_number", "sparse_inputs_slots", "dense_input_dim", "is_sparse", "distributed_embedding",
+    "sparse_feature_dim", "use_DataLoader",
+)  # fmt: skip
+
+
+def name_entries(tree: dict[str, Any], places: Places) -> None:
+    """Turn the lists of datasets, phases and runners into maps by name."""
+    _fold_case(tree, (), Config, places)
+    for section in _ENTRIES:
+        tree[section] = _by_name(tree, section, places)
+
+
+def tidy_keys(tree: dict[str, Any], places: Places) -> None:
+    for key, node, kind in _sections(tree):
+        _fold_case(node, key, kind, places)
+        _report_unknown_keys(key, node, kind, places)
+        for name in [name for name in _keys(kind) if node.get(name, ...) is None and name != "padding"]:
+            del node[name]  # a key with nothing after it takes its default
+
+
+def _keys(kind: type[Section]) -> list[str]:
+    return [field.alias or name for name, field in kind.model_fields.items()]
+
+
+def _move_places(places: Places, moves: Mapping[Key, Key], depth: int) -> None:
+    moved = {(*moves[key[:depth]], *key[depth:]): place for key, place in places.by_key.items() if key[:depth] in moves}
+    places.by_key.update(moved)
+
+
+def _fold_case(node: dict[str, Any], key: Key, kind: type[Section], places: Places) -> None:
+    """Take `Batch_Size` for `batch_size`."""
+    for name in [name for name in node if name != name.lower() and name.lower() in _keys(kind)]:
+        if name.lower() in node and not places.of(*key, name.lower()).startswith("-o "):
+            raise places.error((*key, name), f"{quote(name)} and {quote(name.lower())} are one key. Remove one.")
+        value = node.pop(name)
+        if name.lower() not in node:
+            node[name.lower()] = value
+            _move_places(places, {(*key, name): (*key, name.lower())}, len(key) + 1)
+
+
+def _by_name(tree: dict[str, Any], section: str, places: Places) -> dict[str, Any]:
+    entries = tree.get(section)
+    if section == "runner" and section not in tree and not _near_key(tree, section):
+        entries = [{"name": "train"}]
+    if not isinstance(entries, list) or not entries:
+        hint = f"\nIs {quote(near)} meant to be it?" if (near := _near_key(tree, section)) else ""
+        if isinstance(tree.get("runner"), dict) or "train" in tree:
+            hint = "\nThis version reads the dialect of PaddleRec 1.8.5, not the 2.x or the train.* one."
+        raise places.error(
+            (near or section,), f'"{section}" must be a list of entries, each like "- name: train".{hint}'
+        )
+    named: dict[str, Any] = {}
+    for number, entry in enumerate(entries):
+        if isinstance(entry, dict):
+            _fold_case(entry, (section, number), _ENTRIES[section], places)
+        if not isinstance(entry, dict) or not isinstance(entry.get("name"), str) or not entry["name"]:
+            raise places.error((section, number), f'this {section} entry has no name. Add one, as in "name: train".')
+        if entry["name"] in named:
+            raise places.error(
+                (section, number), f"two {section} entries are named {quote(entry['name'])}. Rename one."
+            )
+        named[entry["name"]] = entry
+    _move_places(places, {(section, number): (section, name) for number, name in enumerate(named)}, 2)
+    return named
+
+
+def _near_key(tree: dict[str, Any], section: str) -> str | None:
+    return nearest(section, set(tree) - set(_keys(Config)), cutoff=0.75)
+
+
+def _sections(tree: dict[str, Any]) -> Iterator[tuple[Key, dict[str, Any], type[Section]]]:
+    """Each map that has a type, parents first."""
+
+    def below(key: Key, node: Any, kind: type[Section]) -> Iterator[tuple[Key, dict[str, Any], type[Section]]]:
+        if isinstance(node, dict):
+            yield key, node, kind
+            for name, child in _CHILDREN.get(kind, {}).items():
+                yield from below((*key, name), node.get(name), child)
+
+    yield from below((), tree, Config)
+    for section, kind in _ENTRIES.items():
+        for name, entry in tree[section].items():
+            yield from below((section, name), entry, kind)
+
+
+def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], places: Places) -> None:
+    known = _keys(kind)
+    for name in [name for name in node if name not in known]:
+        if kind is HyperParameters or (kind is Dataset and name in _READER_KEYS):
+            continue  # the model's, or a reader's
+        report_unknown((*key, name), known, places, strict=kind in (Optimizer, Validation), hint=_home_of(name))
+
+
+def _home_of(name: str) -> str:
+    """Advice for a known key that stands in the wrong section; otherwise nothing."""
+    return next((f"It belongs {home}." for home, kind in _HOMES.items() if name in _keys(kind)), "")
+
+
+def model_options(job: Job, kind: type[T], defaults: Mapping[str, Any]) -> tuple[T, set[str]]:
+    """A model's config dataclass from `hyper_parameters` over `defaults`, and the keys that the job gave it."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    written = job.config.hyper_parameters.model_extra or {}
+    keys = {key: key if key in names else key.lower() for key in written}
+    given = {keys[key]: value for key, value in written.items() if keys[key] in names}
+    values = {name: value for name, value in defaults.items() if name in names} | given
+    return build_options(kind, values, job.places, ("hyper_parameters",)), set(given)
+
+
+def report_unread_hyper_parameters(job: Job, read: Collection[str]) -> None:
+    """Warn of the keys that are not among those that the job's models `read`."""
+    known = [*read, *_keys(HyperParameters), *_IMPLIED_KEYS]
+    for key in job.config.hyper_parameters.model_extra or {}:
+        if key not in known and key.lower() not in known:
+            report_unknown(("hyper_parameters", key), known, job.places, hint=_home_of(key))

@@ -1,0 +1,65 @@
+"""`-o KEY=VALUE`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from slotrec.config.document import Key, Places, dotted, parse
+from slotrec.core import ConfigError
+from slotrec.core.wording import printable, quote, suggest
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+NAMED_LISTS = ("dataset", "phase", "runner")
+
+
+def apply_overrides(tree: dict[str, Any], places: Places, overrides: Overrides) -> None:
+    """Set dotted keys, given as a map to values or as "KEY=YAML" texts."""
+    if isinstance(overrides, Mapping):
+        for name, value in overrides.items():
+            _set(tree, places, name, plain(value))
+        return
+    for text in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, written = text.partition("=")
+        if not equals or not name.strip():
+            raise ConfigError(f"-o {quote(text)}: an override is KEY=VALUE, as in -o runner.train.epochs=3.")
+        name, value = name.strip(), written
+        if not written.startswith("{workspace}"):  # which YAML would take for a map
+            value, _ = parse(written, f"-o {printable(name)}", tuple(name.split(".")), numbered=False)
+        _set(tree, places, name, value)
+
+
+def plain(value: Any) -> Any:
+    """A copy of a Python value in the types that YAML gives."""
+    if isinstance(value, Mapping):
+        return {str(name): plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _set(tree: dict[str, Any], places: Places, name: str, value: Any) -> None:
+    place, parts = f"-o {printable(name)}", name.split(".")
+    if parts[0] in NAMED_LISTS:
+        entries = tree[parts[0]]
+        ends = [end for end in range(2, len(parts)) if ".".join(parts[1:end]) in entries]
+        if len(parts) < 3:
+            raise ConfigError(f"{place}: name an entry and one of its keys, as in {parts[0]}.NAME.KEY=VALUE.")
+        if not ends:
+            raise ConfigError(f"{place}: there is no {parts[0]} named {quote(parts[1])}.\n{suggest(parts[1], entries)}")
+        parts = [parts[0], ".".join(parts[1 : ends[-1]]), *parts[ends[-1] :]]
+    key: Key = tuple(parts)
+    node = tree
+    for depth, part in enumerate(parts[:-1], 1):
+        if node.get(part) is None:
+            node[part], places.by_key[key[:depth]] = {}, place
+        if not isinstance(node := node[part], dict):
+            raise ConfigError(f"{place}: {dotted(key[:depth])} has no keys below it. Set it as a whole.")
+    node[parts[-1]] = value
+    for below in [known for known in places.by_key if known[: len(key)] == key]:
+        del places.by_key[below]
+    places.by_key[key] = place

@@ -1,0 +1,45 @@
+"""The spellings of `sparse_slots` and `dense_slots`."""
+
+import math
+import re
+from typing import Any
+
+from slotrec.core import DenseSlot
+from slotrec.core.wording import quote
+
+WIDEST_DENSE = 1 << 20
+
+_DENSE = re.compile(r"([^\s:,]+)(?::\s*(?:([0-9]{1,9})|\[\s*([0-9]{1,9}(?:\s*,\s*[0-9]{1,9})*)\s*\]))?(?:[\s,]+|$)")
+
+
+def sparse_slots(value: Any) -> tuple[str, ...]:
+    """Names, in a list or separated by spaces or commas."""
+    names = tuple(_as_text(value).replace(",", " ").split())
+    for name in names:
+        if ":" in name:
+            raise ValueError(f"must be names without a colon, and {quote(name)} has one. Is it one of the dense_slots?")
+    return names
+
+
+def dense_slots(value: Any) -> tuple[DenseSlot, ...]:
+    """`name`, `name:13` or `name:[2,3]`, in a list or separated by spaces; or a map of names to shapes."""
+    text, slots = _as_text(value).strip(), []
+    while text:
+        if not (match := _DENSE.match(text)):
+            raise ValueError(f'must be like "price:1 image:[2,3]", and {quote(text.split()[0])} is not')
+        slot = DenseSlot(match[1], tuple(int(size) for size in (match[2] or match[3] or "1").split(",")))
+        if not 1 <= math.prod(slot.shape) <= WIDEST_DENSE:
+            raise ValueError(
+                f"must give each slot 1 to {WIDEST_DENSE:,} values, and gives {quote(slot.name)} {slot.width:,}"
+            )
+        slots.append(slot)
+        text = text[match.end() :]
+    return tuple(slots)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}:{shape}".replace("'", "") for name, shape in value.items())
+    if isinstance(value, list | tuple):
+        return " ".join(map(_as_text, value))
+    return "" if value is None else str(value)
