@@ -1,0 +1,22 @@
+"""`Model`, the layers that models share, and the built-in models."""
+
+from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
+from slotrec.models.base import Model, Outputs, RetrievalModel
+from slotrec.models.inputs import Inputs, Sequence
+from slotrec.models.layers import MLP, Dropout, pairwise
+
+__all__ = [
+    "MLP",
+    "Batch",
+    "Dropout",
+    "Inputs",
+    "Model",
+    "Outputs",
+    "Ragged",
+    "RetrievalModel",
+    "Schema",
+    "Sequence",
+    "TableSpec",
+    "Unpooled",
+    "pairwise",
+]

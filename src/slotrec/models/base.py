@@ -1,0 +1,92 @@
+"""The interface between a model and the training loop."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from slotrec.core import Bags, Batch, Schema, TableSpec
+from slotrec.metrics import ClickMetrics, Metric
+from slotrec.models.inputs import Inputs
+
+Outputs = Mapping[str, Tensor]
+
+
+class Model(nn.Module):
+    """Only the mathematics. A click model sets `tables` and writes `forward`; the rest has defaults.
+
+    Config: a dataclass, filled from `hyper_parameters`.
+    tables: the tables that the loop keeps, looks up and updates for the model.
+    labels: what the dataset's labels must be; with "none", every slot is an input.
+    row_wise: true if a row's outputs and loss depend on no other row, and all randomness comes
+        from `slotrec.models.Dropout`. Threads may then share each batch, which is faster.
+    """
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config:
+        pass
+
+    labels: ClassVar[Literal["binary", "real", "none"]] = "binary"
+    row_wise: bool = False
+
+    def __init__(self, config: Any, schema: Schema) -> None:
+        super().__init__()
+        self.tables: dict[str, TableSpec] = {}
+
+    @abstractmethod
+    def forward(self, inputs: Inputs) -> Tensor | Outputs:
+        """Named outputs, each [batch, ...]. A bare tensor is the output "logit"."""
+
+    def loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
+        """The mean over the rows."""
+        return nn.functional.binary_cross_entropy_with_logits(outputs["logit"].reshape(len(inputs)), inputs.label())
+
+    def metrics(self) -> list[Metric]:
+        """Fresh metrics for one pass."""
+        return [ClickMetrics()] if self.labels == "binary" else []
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        """Add slots to a batch before lookup (`Batch.with_slot`). Runs ahead of the step, so it reads no weights."""
+        return batch
+
+
+class RetrievalModel(Model):
+    """A model whose score is the dot product of two encoders that can run apart."""
+
+    @abstractmethod
+    def encode_query(self, inputs: Inputs) -> Tensor:
+        """[batch, dim], from the query's slots alone."""
+
+    @abstractmethod
+    def encode_item(self, inputs: Inputs) -> Tensor:
+        """[batch, dim], from the item's slots alone."""
+
+    def forward(self, inputs: Inputs) -> Tensor | Outputs:
+        query, item = self.encode_query(inputs), self.encode_item(inputs)
+        return {"logit": (query * item).sum(1), "query": query, "item": item}
+
+
+class FusedStep(NamedTuple):
+    """The mean loss, the outputs, and a gradient for each of the model's parameters by name."""
+
+    loss: float
+    outputs: Mapping[str, NDArray[Any]]
+    gradients: Mapping[str, NDArray[np.float32]]
+
+
+class FusedModel(Model):
+    """A model with a kernel that takes the place of `forward`, `loss` and autograd in training on a CPU."""
+
+    @abstractmethod
+    def fused_step(self, bags: Mapping[str, Bags], batch: Batch, rows: slice, scale: float) -> FusedStep:
+        """Differentiate `scale` times the summed loss of `rows`, adding the tables' gradients to their `bags`."""
+
+    @property
+    def fusable(self) -> bool:
+        """False in a subclass that changed the mathematics but not the kernel."""
+        owner = next(cls for cls in type(self).__mro__ if "fused_step" in vars(cls))
+        return all(getattr(type(self), name) is getattr(owner, name) for name in ("forward", "loss"))

@@ -1,0 +1,46 @@
+"""Finding a model class: a built-in one by name, or a user's in a Python file."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+import uuid
+from pathlib import Path
+
+from slotrec.core import ConfigError
+from slotrec.core.wording import listing, printable
+from slotrec.models.base import Model
+from slotrec.models.rank.deepfm import DeepFM
+from slotrec.models.rank.dnn import DNN
+from slotrec.models.rank.fm import FM
+from slotrec.models.rank.logistic_regression import LogisticRegression
+
+BUILT_IN: dict[str, type[Model]] = {"logistic_regression": LogisticRegression, "fm": FM, "dnn": DNN, "deepfm": DeepFM}
+
+
+def load_model_file(path: Path) -> type[Model]:
+    """The file's class named `Model`, or its only subclass of `Model`. It may import the files beside it."""
+    spec = importlib.util.spec_from_file_location(f"slotrec_model_{uuid.uuid4().hex}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up
+    sys.path.append(folder := str(path.parent.absolute()))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        problem = printable(f"{path}:{line}: importing the model failed with {type(error).__name__}: {error}")
+        raise ConfigError(f"{problem}\nCorrect the file, or install what it imports.") from error
+    finally:
+        sys.path.remove(folder)
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, Model) and value.__module__ == spec.name
+    }
+    if "Model" not in found and len(set(found.values())) != 1:
+        raise ConfigError(
+            f"{printable(str(path))}: a model file defines one subclass of slotrec.models.Model, "
+            f"and this one defines {listing(found)}.\nDefine exactly one, or name the one to use Model."
+        )
+    return found.get("Model") or next(iter(found.values()))

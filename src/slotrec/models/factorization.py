@@ -1,0 +1,118 @@
+"""What logistic regression, FM and DeepFM have in common, and the kernel that trains the first two."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Bags, Batch, Schema
+from slotrec.core.kernels import F32, I32, I64, F32x2, helper, kernel
+from slotrec.core.simd import LANES, load, peek, splat, store, total
+from slotrec.models.base import FusedModel, FusedStep
+from slotrec.models.fields import FieldOptions, Fields, Strength
+from slotrec.models.inputs import Inputs
+from slotrec.models.layers import pairwise
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearOptions(FieldOptions):
+    reg: Strength = 0.0
+
+
+class Factorization(FusedModel):
+    """bias + a weight for each field + the dot products of `dim` factors for each pair of fields.
+
+    A dense column is one more field: its weight and factors are a row of `dense`, times its value.
+    """
+
+    row_wise = True
+
+    def __init__(self, config: LinearOptions, schema: Schema, dim: int) -> None:
+        super().__init__(config, schema)
+        self.fields = Fields(config, schema)
+        self.tables = {"linear": self.fields.table(1, l1=config.reg)}
+        if dim:
+            self.tables["factors"] = self.fields.table(dim)
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.dense = nn.Parameter(config.init_std * torch.randn(self.fields.dense_width, 1 + dim))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        logit = self.bias + inputs.fields("linear").sum((1, 2))
+        factors = inputs.fields("factors") if "factors" in self.tables else None
+        if self.fields.dense_width:
+            dense = self.fields.dense(inputs)[:, :, None] * self.dense
+            logit = logit + dense[:, :, 0].sum(1)
+            factors = None if factors is None else torch.cat([factors, dense[:, :, 1:]], dim=1)
+        return logit if factors is None else logit + pairwise(factors)
+
+    def fused_step(self, bags: Mapping[str, Bags], batch: Batch, rows: slice, scale: float) -> FusedStep:
+        found, dense = bags["linear"], self.dense.detach().numpy()
+        values = np.ascontiguousarray(batch.dense[rows][:, self.fields.dense_columns])
+        logits, slopes = np.empty((2, len(values)), np.float32)
+        dense_gradient = np.zeros_like(dense)
+        is_factor = np.ones(found.vectors.shape[1], np.float32)
+        is_factor[0] = 0
+        loss = _step(
+            found.vectors, found.inverse, found.weights, found.offsets, found.per_row, values, dense,
+            self.bias.item(), np.ascontiguousarray(batch.labels[rows, 0]), scale, is_factor,
+            np.empty((found.per_row + len(dense) + 1, len(is_factor)), np.float32),
+            logits, slopes, found.gradient, dense_gradient,
+        )  # fmt: skip
+        gradients = {"bias": slopes.sum(keepdims=True), "dense": dense_gradient}
+        return FusedStep(loss / len(logits), {"logit": logits}, gradients)
+
+
+@helper
+def _softplus(x: float) -> float:
+    return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+
+
+@kernel
+def _step(
+    vectors: F32x2, inverse: I32, weights: F32, offsets: I64, bags: int, values: F32x2, dense: F32x2, bias: float,
+    labels: F32, scale: float, is_factor: F32, fields: F32x2,
+    logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
+) -> float:  # fmt: skip
+    """Score each row and add its gradients; returns the summed log loss. A vector is [weight, factors].
+
+    `fields` is scratch space for one row's pooled fields, and after them their sum.
+    """
+    wide, (columns, width) = vectors.shape[1], dense.shape
+    sums, loss = (bags + columns) * wide, 0.0
+    for row in range(labels.size):
+        logit = bias
+        for d in range(0, width, LANES):
+            summed = pairs = splat(0)
+            for bag in range(bags):
+                field = splat(0)
+                for i in range(peek(offsets, row * bags + bag), peek(offsets, row * bags + bag + 1)):
+                    field = field + load(vectors, peek(inverse, i) * wide + d, LANES) * peek(weights, i)
+                store(fields, bag * wide + d, LANES, field)
+                pairs, summed = pairs + summed * field, summed + field
+            for column in range(columns):
+                field = load(dense, column * width + d, width - d) * values[row, column]
+                store(fields, (bags + column) * wide + d, LANES, field)
+                pairs, summed = pairs + summed * field, summed + field
+            store(fields, sums + d, LANES, summed)
+            factor = load(is_factor, d, LANES)
+            logit += total(pairs * factor + summed * (1 - factor))
+        softplus = _softplus(logit)
+        loss += softplus - labels[row] * logit
+        logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale
+
+        for d in range(0, width, LANES):
+            factor = load(is_factor, d, LANES) * slopes[row]
+            constant = load(fields, sums + d, LANES) * factor + (slopes[row] - factor)
+            for bag in range(bags):
+                flowing = constant - load(fields, bag * wide + d, LANES) * factor
+                for i in range(peek(offsets, row * bags + bag), peek(offsets, row * bags + bag + 1)):
+                    at = peek(inverse, i) * wide + d
+                    store(gradient, at, LANES, load(gradient, at, LANES) + flowing * peek(weights, i))
+            for column in range(columns):
+                flowing = (constant - load(fields, (bags + column) * wide + d, LANES) * factor) * values[row, column]
+                at = column * width + d
+                store(dense_gradient, at, width - d, load(dense_gradient, at, width - d) + flowing)
+    return loss

@@ -1,0 +1,103 @@
+"""What a model's `forward` is given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slotrec.core import Batch, ConfigError
+from slotrec.core.wording import quote, suggest
+
+T = TypeVar("T")
+
+
+class Sequence(NamedTuple):
+    """vectors: [batch, length, dim], zero past a row's end. mask: [batch, length], true where there is an id."""
+
+    vectors: Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Looked:
+    """One table's part of a batch. fields: [batch, fields, dim]; the rest says which fields are which slot's."""
+
+    fields: Tensor
+    pooled: tuple[str, ...]
+    spans: Mapping[str, slice]
+    lengths: Mapping[str, NDArray[np.int64]]
+    whole: Tensor | None
+
+
+class Inputs:
+    """Some rows of a batch, by name and on the model's device. `dense` is [batch, dense width]."""
+
+    def __init__(
+        self, batch: Batch, rows: slice, tables: Mapping[str, Looked], device: torch.device,
+        lookup: Callable[[str, Tensor, str | None], Tensor],
+    ) -> None:  # fmt: skip
+        self._batch, self._rows, self._tables, self._device, self._lookup = batch, rows, tables, device, lookup
+        self.dense = self._tensor(batch.dense[rows])
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def fields(self, table: str) -> Tensor:
+        """[batch, fields, dim]: a vector for each pooled slot, then one for each position of each sequence."""
+        return _named(self._tables, table, "table").fields
+
+    def pooled(self, table: str, slot: str) -> Tensor:
+        """[batch, dim]"""
+        looked = _named(self._tables, table, "table")
+        return looked.fields[:, _named({name: i for i, name in enumerate(looked.pooled)}, slot, "pooled slot")]
+
+    def sequence(self, table: str, slot: str) -> Sequence:
+        looked = _named(self._tables, table, "table")
+        span = _named(looked.spans, slot, "sequence")
+        mask = np.arange(span.stop - span.start) < looked.lengths[slot][self._rows, None]
+        return Sequence(looked.fields[:, span], self._tensor(mask))
+
+    def whole(self, table: str) -> Tensor:
+        """[size, dim]: every row of a table that was declared `whole`."""
+        tables = {name: looked.whole for name, looked in self._tables.items() if looked.whole is not None}
+        return _named(tables, table, "whole table")
+
+    def lookup(self, table: str, ids: Tensor, slot: str | None = None) -> Tensor:
+        """[*ids.shape, dim] for ids chosen during `forward`, as in beam search. No gradient reaches these rows.
+
+        `slot` is needed if the table's slots do not share their ids.
+        """
+        _named(self._tables, table, "table")
+        return self._lookup(table, ids, slot)
+
+    def ids(self, slot: str) -> Tensor:
+        """[batch, longest]: a sparse slot's ids themselves, as int64, with 0 past a row's end."""
+        found = self._batch.slot(slot).take(np.arange(self._rows.start, self._rows.stop))
+        padded = np.zeros((len(found), found.lengths.max(initial=1)), np.int64)
+        padded[np.arange(padded.shape[1]) < found.lengths[:, None]] = found.values
+        return self._tensor(padded)
+
+    def dense_slot(self, name: str) -> Tensor:
+        """[batch, *shape]"""
+        schema = self._batch.schema
+        shape = _named({slot.name: slot.shape for slot in schema.dense}, name, "dense slot")
+        return self.dense[:, schema.dense_columns[name]].reshape(len(self), *shape)
+
+    def label(self, name: str | None = None) -> Tensor:
+        """[batch] as float32; the first label by default."""
+        columns = {label: i for i, label in enumerate(self._batch.schema.labels)}
+        column = _named(columns, name or next(iter(columns), "label"), "label")
+        return self._tensor(self._batch.labels[self._rows, column])
+
+    def _tensor(self, array: NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _named(choices: Mapping[str, T], name: str, kind: str) -> T:
+    if name not in choices:
+        raise ConfigError(f"the model asks for the {kind} {quote(name)}, and there is none.\n{suggest(name, choices)}")
+    return choices[name]

@@ -1,0 +1,16 @@
+from dataclasses import dataclass
+
+from slotrec.core import Schema
+from slotrec.models.factorization import Factorization, LinearOptions
+from slotrec.models.fields import Size
+
+
+class FM(Factorization):
+    """Linear terms and pairwise interactions (Factorization Machines, Rendle 2010)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(LinearOptions):
+        sparse_feature_dim: Size = 10
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema, dim=config.sparse_feature_dim)
