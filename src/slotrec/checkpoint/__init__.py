@@ -1,0 +1,16 @@
+"""The stored format, and the folders that a run keeps its checkpoints in."""
+
+from slotrec.checkpoint.format import FORMAT_VERSION, Checkpoint, is_checkpoint
+from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints
+from slotrec.checkpoint.tables import restore_tables, table_parts
+
+__all__ = [
+    "BEST",
+    "FORMAT_VERSION",
+    "Checkpoint",
+    "Shelf",
+    "find_checkpoints",
+    "is_checkpoint",
+    "restore_tables",
+    "table_parts",
+]

@@ -1,0 +1,192 @@
+"""The folders of one training run's checkpoints: names, atomic saves, and earlier runs."""
+
+import logging
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from slotrec.checkpoint.format import (
+    Checkpoint,
+    Parts,
+    UnknownVersionError,
+    is_checkpoint,
+    sync_folder,
+    write_checkpoint,
+)
+from slotrec.core import CheckpointError, TrainingError
+from slotrec.core.wording import count, printable
+
+log = logging.getLogger("slotrec")
+
+BEST = "best"
+STEPS = "steps"
+EARLIER = "earlier"
+
+_EPOCH_NAME = re.compile(rf"[0-9]+|{BEST}")
+_STEP_NAME = re.compile(r"epoch_[0-9]+_batch_[0-9]+")
+_SAVING, _REPLACED = ".saving-", ".replaced-"
+
+
+def _natural(path: Path) -> list[tuple[int, int, str]]:
+    return [(0, int(p), "") if p.isdecimal() else (1, 0, p) for p in re.findall(r"[0-9]+|[^0-9]+", path.name)]
+
+
+def _folders(folder: Path | None, *names: re.Pattern[str]) -> list[Path]:
+    if folder is None or not folder.is_dir():
+        return []
+    found = (path for path in folder.iterdir() if path.is_dir() and any(name.fullmatch(path.name) for name in names))
+    return sorted(found, key=_natural)
+
+
+def find_checkpoints(path: Path) -> list[Path]:
+    """`path` if it is a checkpoint; otherwise those directly inside it, in numeric order, damaged ones included."""
+    if is_checkpoint(path) or any(path.glob("*.safetensors")):
+        return [path]
+    named = _folders(path, _EPOCH_NAME, _STEP_NAME)
+    return sorted({*named, *filter(is_checkpoint, _folders(path, re.compile(r"[^.].*")))}, key=_natural)
+
+
+class Shelf:
+    """Epoch checkpoints and the best one lie in `epochs`, those from within an epoch in `steps`."""
+
+    def __init__(self, epochs: Path | None, steps: Path | None) -> None:
+        self.epochs = epochs
+        self.steps = steps or (epochs / STEPS if epochs else None)
+        self.folder = self.epochs or self.steps
+        self._earlier: list[Path] = []
+
+    def __bool__(self) -> bool:
+        return self.folder is not None
+
+    def epoch_path(self, epoch: int | str) -> Path | None:
+        return self.epochs / str(epoch) if self.epochs else None
+
+    def step_path(self, epoch: int, batch: int) -> Path | None:
+        return self.steps / f"epoch_{epoch}_batch_{batch}" if self.steps else None
+
+    def contents(self) -> list[Path]:
+        return _folders(self.epochs, _EPOCH_NAME) + _folders(self.steps, _STEP_NAME)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out, and clear up after a save that was killed."""
+        with ExitStack() as stack:
+            if self.folder is not None:
+                try:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    _lock(stack.enter_context((self.folder / ".lock").open("w")).fileno(), self.folder)
+                    self._clear_up()
+                except OSError as error:
+                    raise CheckpointError(
+                        f"{printable(str(self.folder))}: checkpoints cannot be saved here: {error.strerror}.\n"
+                        "Choose another save_checkpoint_path."
+                    ) from None
+            yield
+
+    def latest(self) -> Checkpoint | None:
+        """The whole checkpoint that got furthest. Damaged ones are named and passed over."""
+        candidates = []
+        for path in self.contents():
+            with _passing_over_damage():
+                candidates.append(Checkpoint.open(path))
+        for checkpoint in sorted(candidates, key=_furthest, reverse=True):
+            with _passing_over_damage():
+                checkpoint.verify()
+                return checkpoint
+        return None
+
+    def start_afresh(self) -> None:
+        """What is here belongs to an earlier run. It moves away once this run has something to put in its place."""
+        self._earlier = self.contents()
+        if self._earlier:
+            log.warning(
+                "%s holds %s of an earlier run. At the first save they move to %s/. "
+                "To continue that run instead, stop now and add --resume.",
+                printable(str(self.folder)), count(len(self._earlier), "checkpoint"), EARLIER,
+            )  # fmt: skip
+
+    def save(self, path: Path, about: Mapping[str, Any], parts: Parts) -> None:
+        """`path` appears whole or not at all, and nothing is given up until its replacement is on disk."""
+        staging, replaced = path.with_name(_SAVING + path.name), path.with_name(_REPLACED + path.name)
+        try:
+            staging.mkdir(parents=True)
+            write_checkpoint(staging, about, parts)
+            self._move_earlier_run()
+            if path.exists():
+                path.rename(replaced)
+            staging.rename(path)
+            sync_folder(path.parent)
+            shutil.rmtree(replaced, ignore_errors=True)
+        except OSError as error:
+            raise TrainingError(
+                f"{printable(str(path))}: the checkpoint could not be saved: {error.strerror}.\n"
+                "The earlier checkpoints are whole. Make room or mend the folder, then run again with --resume."
+            ) from None
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def prune_steps(self, keep: int, newest: Path) -> None:
+        """Delete all but `keep` of the step checkpoints up to `newest`."""
+        older = [path for path in _folders(self.steps, _STEP_NAME) if _natural(path) <= _natural(newest)]
+        for path in older[:-keep]:
+            shutil.rmtree(path.rename(path.with_name(_SAVING + path.name)), ignore_errors=True)
+
+    def _move_earlier_run(self) -> None:
+        if not self._earlier:
+            return
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        # Oldest first: if this is killed half-way, what stays behind is still the earlier run's latest.
+        for path in sorted(self._earlier, key=lambda path: path.stat().st_mtime_ns):
+            inside = self.epochs is not None and path.parent == self.epochs / STEPS
+            target = path.parent.parent / EARLIER / stamp / STEPS if inside else path.parent / EARLIER / stamp
+            target.mkdir(parents=True, exist_ok=True)
+            path.rename(target / path.name)
+        log.info("Moved the earlier run's checkpoints to %s.", printable(f"{self.folder}/{EARLIER}/{stamp}"))
+        self._earlier = []
+
+    def _clear_up(self) -> None:
+        for folder, names in ((self.epochs, _EPOCH_NAME), (self.steps, _STEP_NAME)):
+            for path in _folders(folder, re.compile(rf"(\{_SAVING}|\{_REPLACED})({names.pattern})")):
+                original = path.with_name(path.name.removeprefix(_REPLACED))
+                if original.exists():
+                    shutil.rmtree(path)
+                else:
+                    path.rename(original)
+
+
+def _furthest(checkpoint: Checkpoint) -> tuple[int, int, bool]:
+    """`best` is saved just before its epoch's own checkpoint, which therefore counts as further."""
+    progress = checkpoint.manifest["progress"]
+    return progress["step"], progress["epoch"], checkpoint.path.name != BEST
+
+
+@contextmanager
+def _passing_over_damage() -> Iterator[None]:
+    try:
+        yield
+    except UnknownVersionError:
+        raise
+    except CheckpointError as error:
+        log.warning("%s Falling back to the last complete checkpoint.", str(error).splitlines()[0])
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise CheckpointError(
+            f"{printable(str(folder))}: another run is saving its checkpoints here.\n"
+            "Wait for it, or choose another save_checkpoint_path."
+        ) from None
+    except OSError:
+        log.warning("%s has no file locks: see that only one run saves there.", printable(str(folder)))

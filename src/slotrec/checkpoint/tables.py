@@ -1,0 +1,29 @@
+"""Tables in a checkpoint: shards of rows with their keys, which load in any order and number."""
+
+from collections.abc import Iterator, Sequence
+
+from slotrec.checkpoint.format import Arrays, Checkpoint
+from slotrec.tables import Table
+
+SHARD_BYTES = 64 << 20
+
+
+def table_parts(tables: Sequence[Table], shard_bytes: int = SHARD_BYTES) -> Iterator[tuple[str, Arrays]]:
+    for number, table in enumerate(tables):
+        rows = max(shard_bytes // (4 * table.group.width * (1 + len(table.states))), 1)
+        for shard, start in enumerate(range(0, len(table), rows)):
+            yield f"table-{number}-{shard:05d}", table.dump(slice(start, start + rows))
+
+
+def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states: bool) -> None:
+    """Replace the tables' rows. Shards are matched by the names of their arrays, not of their files."""
+    for table in tables:
+        table.clear()
+    for part in checkpoint.parts:
+        if part.startswith("table-"):
+            arrays = checkpoint.read(part)
+            if not with_states:
+                arrays = {name: array for name, array in arrays.items() if "/" not in name or name.endswith("/weights")}
+            for table in tables:
+                if any(f"{name}/weights" in arrays for name in table.group.specs):
+                    table.restore(arrays)
