@@ -38,7 +38,7 @@ def _natural(path: Path) -> list[tuple[int, int, str]]:
 
 
 def _folders(folder: Path | None, *names: re.Pattern[str]) -> list[Path]:
-    if folder is None or not folder.is_dir():
+    if folder is None or not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return []
     found = (path for path in folder.iterdir() if path.is_dir() and any(name.fullmatch(path.name) for name in names))
     return sorted(found, key=_natural)
@@ -46,7 +46,7 @@ def _folders(folder: Path | None, *names: re.Pattern[str]) -> list[Path]:
 
 def find_checkpoints(path: Path) -> list[Path]:
     """`path` if it is a checkpoint; otherwise those directly inside it, in numeric order, damaged ones included."""
-    if is_checkpoint(path) or any(path.glob("*.safetensors")):
+    if is_checkpoint(path) or (os.path.isdir(path) and any(path.glob("*.safetensors"))):  # noqa: PTH112
         return [path]
     named = _folders(path, _EPOCH_NAME, _STEP_NAME)
     return sorted({*named, *filter(is_checkpoint, _folders(path, re.compile(r"[^.].*")))}, key=_natural)
@@ -63,6 +63,10 @@ class Shelf:
 
     def __bool__(self) -> bool:
         return self.folder is not None
+
+    @property
+    def folders(self) -> set[Path]:
+        return {folder.resolve() for folder in (self.epochs, self.steps) if folder}
 
     def epoch_path(self, epoch: int | str) -> Path | None:
         return self.epochs / str(epoch) if self.epochs else None

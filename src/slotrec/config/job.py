@@ -48,7 +48,7 @@ class Section(BaseModel):
 
 class Dataset(Section):
     name: str
-    data_path: Names
+    data_path: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed), Field(min_length=1)]
     type: Annotated[Literal["dataloader", "queuedataset", "inmemorydataset"], Lower] = "dataloader"
     format: Annotated[Literal["slot", "libfm", "libsvm"] | None, Lower] = None
     sparse_slots: Annotated[tuple[str, ...], PlainValidator(slots.sparse_slots)] = ()

@@ -17,7 +17,7 @@ _CHILDREN: dict[type[Section], dict[str, type[Section]]] = {
     HyperParameters: {"optimizer": Optimizer, "sparse_optimizer": Optimizer},
     Runner: {"validation": Validation},
 }
-_HOMES = {
+_HOMES: dict[str, type[Section]] = {
     "at the top level": Config,
     "in a dataset": Dataset,
     "in a runner": Runner,
@@ -127,14 +127,14 @@ def _home_of(name: str) -> str:
     return next((f"It belongs {home}." for home, kind in _HOMES.items() if name in _keys(kind)), "")
 
 
-def model_options(job: Job, kind: type[T], defaults: Mapping[str, Any]) -> tuple[T, set[str]]:
-    """A model's config dataclass from `hyper_parameters` over `defaults`, and the keys that the job gave it."""
+def model_options(job: Job, kind: type[T], defaults: Mapping[str, Any]) -> T:
+    """A model's config dataclass from `hyper_parameters` over `defaults`."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     written = job.config.hyper_parameters.model_extra or {}
     keys = {key: key if key in names else key.lower() for key in written}
     given = {keys[key]: value for key, value in written.items() if keys[key] in names}
     values = {name: value for name, value in defaults.items() if name in names} | given
-    return build_options(kind, values, job.places, ("hyper_parameters",)), set(given)
+    return build_options(kind, values, job.places, ("hyper_parameters",))
 
 
 def report_unread_hyper_parameters(job: Job, read: Collection[str]) -> None:

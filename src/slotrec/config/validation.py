@@ -20,6 +20,7 @@ _PLAINER = {
     "dict_type": "must be a map of keys and values",
     "tuple_type": "must be a list",
     "string_type": "must be text",
+    "string_too_short": "must be a path",
     "too_short": "must name at least one entry",
     "string_pattern_mismatch": 'must be numbers separated by commas, like "0,1"',
     **dict.fromkeys(("int_parsing", "int_type", "int_from_float"), "must be a whole number"),

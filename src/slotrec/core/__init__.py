@@ -2,6 +2,7 @@
 
 from slotrec.core.batch import Bags, Batch, Ragged
 from slotrec.core.errors import CheckpointError, ConfigError, DataError, Interrupted, SlotrecError, TrainingError
+from slotrec.core.passes import Pass
 from slotrec.core.schema import DenseSlot, Schema, TableSpec, Unpooled
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "DataError",
     "DenseSlot",
     "Interrupted",
+    "Pass",
     "Ragged",
     "Schema",
     "SlotrecError",

@@ -49,9 +49,10 @@ class BadLine:
             return f"{token} holds a comma or a semicolon.", fix
         match self.status:
             case k.BAD_ID:
-                return f"the id in {token} is not a 64-bit integer.", "Ids are whole numbers from -2^63 to 2^64-1." + (
-                    "" if libfm else f" If {slot} holds quantities, move it from {layout.at('sparse_slots')} to dense_slots."
-                )  # fmt: skip
+                fix = "Ids are whole numbers from -2^63 to 2^64-1."
+                if not libfm:
+                    fix += f" If {slot} holds quantities, move it from {layout.at('sparse_slots')} to dense_slots."
+                return f"the id in {token} is not a 64-bit integer.", fix
             case k.BAD_WEIGHT:
                 form = "id:value" if libfm else "slot:id or slot:id:weight"
                 return f"the weight in {token} is not a finite number.", f"Write {form}."

@@ -36,15 +36,16 @@ def wide_encoding(start: bytes) -> str | None:
     return next((name for mark, name in _WIDE_TEXT.items() if start.startswith(mark)), None)
 
 
-def list_files(patterns: Sequence[str], where: str) -> list[DataFile]:
+def list_files(patterns: Sequence[str], where: str, beside: Path | None = None) -> list[DataFile]:
     """Every file that the files, folders and globs name, each once, sorted by path within a pattern.
 
     Below a folder, names that start with a dot are skipped. `where` is the config line to blame.
+    A relative pattern that matches nothing in the current folder is tried from `beside`.
     """
     files: dict[str, DataFile] = {}
     for pattern in patterns:
         try:
-            roots = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+            roots = _matches(pattern) or (_matches(str(beside / pattern)) if beside else [])
             if not roots:
                 raise DataError(
                     f"{where}: nothing exists at data_path {printable(str(Path(pattern).absolute()))}\n"
@@ -57,6 +58,10 @@ def list_files(patterns: Sequence[str], where: str) -> list[DataFile]:
         except OSError as error:
             raise DataError(f"{printable(str(error.filename))}: cannot be read: {error.strerror}.") from None
     return list(files.values())
+
+
+def _matches(pattern: str) -> list[str]:
+    return [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 
 def _walk(path: Path, above: tuple[tuple[int, int], ...]) -> Iterator[Path]:

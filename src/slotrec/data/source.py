@@ -66,8 +66,10 @@ class Source:
     ) -> None:  # fmt: skip
         self.name, self.files, self.layout = name, files, layout
         self.batch_size, self.max_bad_rows = batch_size, max_bad_rows
+        self.packed = any(file.packing for file in files)
         self.splits = Splits(files, split_bytes)
         self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
+        self.rows: int | None = None  # known after a whole pass
         self._said: set[str] = set()
 
     @property
@@ -93,12 +95,14 @@ class Reading:
     """One pass. Iterating gives each batch with the position after it.
 
     `tally` covers all that was parsed so far, and `seconds` is the processor time that took.
+    `expected_rows` is an estimate for a progress bar.
     """
 
     def __init__(self, source: Source, order: Order, start: Position, threads: int) -> None:
         self._source, self._order, self._start = source, order, start
         self._workers = threads if threads > 1 else 0
         self.tally = start.before
+        self.expected_rows = source.rows
         self._seconds = [0.0, 0.0, 0.0]  # parsing, joining, cutting: each is written by one thread
 
     @property
@@ -171,6 +175,8 @@ class Reading:
                 log.warning("skipped %s", line.describe(source.layout))
         self.tally += block.tally
         self._seconds[0] += piece.seconds
+        if source.rows is None and not source.packed:
+            self.expected_rows = self.tally.rows * len(source.splits) // (piece.turn + 1)
         if self.tally.zero_labels and self.tally.negative_labels:
             raise DataError(
                 f"dataset {quote(source.name)} has both 0 and -1 as labels ({listing(source.files)}), "
@@ -199,6 +205,7 @@ class Reading:
                 f"dataset {quote(source.name)} has {count(tally.rows, 'row')}, fewer than one batch, and drop_last "
                 f"would leave none.\nLower {source.layout.at('batch_size')}, or remove drop_last."
             )
+        source.rows = tally.rows
         self._warn_of_absent_slots(whole=True)
         if tally.skipped:
             log.warning("dataset %s: skipped %s.", quote(source.name), count(tally.skipped, "bad row"))

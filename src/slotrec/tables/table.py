@@ -67,7 +67,10 @@ class Table:
         """Copies of some rows: "ids", "spaces", and "TABLE/weights" and "TABLE/STATE" for each table."""
         rows = self._storage.array[: self._size][part]
         header = rows[:, :HEADER].view(np.int32)
-        arrays = {"ids": header[:, :2].copy().view(np.int64).ravel(), "spaces": header[:, 2].copy()}
+        arrays: dict[str, NDArray[Any]] = {
+            "ids": header[:, :2].copy().view(np.int64).ravel(),
+            "spaces": header[:, 2].copy(),
+        }
         return arrays | {name: rows[:, columns].copy() for name, columns in self._layout().items()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -1,0 +1,89 @@
+"""All that defines a network apart from its weights. A checkpoint stores it."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from slotrec.checkpoint import Checkpoint
+from slotrec.core import CheckpointError, ConfigError, Schema, TableSpec
+from slotrec.core.wording import quote
+from slotrec.models import Model
+
+_torch_generator = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model class, with the defaults that follow from how the config named it."""
+
+    name: str
+    model: type[Model]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    loss_reduction: Literal["mean", "sum"] = "mean"
+
+    def __post_init__(self) -> None:
+        if not dataclasses.is_dataclass(self.model.Config):
+            raise ConfigError(
+                f"the Config of model {quote(self.name)} is not a dataclass. Decorate it with @dataclass."
+            )
+        if self.model.forward is Model.forward:
+            raise ConfigError(f"model {quote(self.name)} has no forward(self, inputs). Add one.")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`padding` and `hash_ids` are here because rows must be read alike wherever the network is used."""
+
+    choice: ModelChoice
+    options: Any
+    schema: Schema
+    padding: int | None
+    hash_ids: bool
+
+    def build(self, seed: int) -> Model:
+        with _torch_generator, torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = self.choice.model(self.options, self.schema)
+        if not all(isinstance(name, str) and isinstance(spec, TableSpec) for name, spec in model.tables.items()):
+            raise ConfigError(f"the tables of model {quote(self.choice.name)} must map names to TableSpec.")
+        return model
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "model": self.choice.name,
+            "options": TypeAdapter(self.choice.model.Config).dump_python(self.options, mode="json"),
+            "schema": self.schema.to_json(),
+            "padding": self.padding,
+            "hash_ids": self.hash_ids,
+        }
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint, choice: ModelChoice) -> Self:
+        """The class comes from the config: loading a checkpoint never runs code that it names."""
+        stored = checkpoint.manifest["network"]
+        if stored["model"] != choice.name:
+            raise CheckpointError(
+                f"{checkpoint}: the checkpoint is of model {quote(stored['model'])}, not {quote(choice.name)}.\n"
+                "Correct the phase's model, or init_model_path."
+            )
+        try:
+            options = TypeAdapter(choice.model.Config).validate_python(stored["options"])
+        except ValidationError as error:
+            raise CheckpointError(
+                f"{checkpoint}: the stored options no longer fit model {quote(choice.name)}: "
+                f"{quote(error.errors()[0]['loc'][0])}.\nUse the model file that the checkpoint was trained with."
+            ) from None
+        return cls(choice, options, Schema.from_json(stored["schema"]), stored["padding"], stored["hash_ids"])
+
+
+def differences(stored: Any, current: Any, name: str = "") -> list[str]:
+    """Where two JSON values differ, in words. Keys that only one side has are from another version, and pass."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        shared = [key for key in current if key in stored]
+        return [line for key in shared for line in differences(stored[key], current[key], f"{name}.{key}".lstrip("."))]
+    return [] if stored == current else [f"{name} was {quote(stored)} and is now {quote(current)}"]

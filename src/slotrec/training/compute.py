@@ -1,0 +1,103 @@
+"""What a task computes with: device, threads, precision and matrix library."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+
+from slotrec.config import Job, Phase, Runner
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Compute:
+    """These decide the last bits of every result, so a checkpoint records them and a resumed run reuses them."""
+
+    device: str = "cpu"
+    threads: int = 1
+    precision: str = "fp32"
+    library: str = "default"
+
+    @classmethod
+    def choose(cls, runner: Runner, phase: Phase) -> Self:
+        """By the machine's make and never by timing, so that every run chooses alike."""
+        cores = usable_cores()
+        threads = min(phase.thread_num or cores, cores)
+        if runner.device == "gpu":
+            return cls(f"cuda:{runner.gpus[0]}", threads, "bf16" if runner.precision == "bf16" else "fp32")
+        cpu = torch.cpu.get_capabilities()
+        precision = runner.precision
+        if precision == "auto":
+            precision = "bf16" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+        # On AMD's processors torch's default float32 library, MKL, runs at less than half of oneDNN's speed.
+        onednn = "AMD" in str(cpu.get("cpu_name")) and torch.backends.mkldnn.is_available()
+        return cls("cpu", threads, precision, "onednn" if onednn else "default")
+
+
+def usable_cores() -> int:
+    """Those that the process may run on, within a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def check_device(job: Job, runner: Runner) -> None:
+    if runner.device == "gpu" and runner.gpus[0] >= (found := torch.cuda.device_count()):
+        cause = (
+            f"torch {torch.__version__} sees {found} GPUs" if torch.version.cuda else "this torch is a CPU-only build"
+        )
+        raise job.places.error(
+            ("runner", runner.name, "device"),
+            f"device is gpu (number {runner.gpus[0]}), but {cause}.\n"
+            "Set device: cpu, or run on a machine with that GPU and a CUDA build of torch.",
+        )
+
+
+class Lanes:
+    """Threads that each take a fixed part of a step. Lane 0 is the calling thread."""
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+
+    def run(self, work: Callable[[int], T], lanes: int) -> list[T]:
+        others = [self._pool.submit(work, lane) for lane in range(1, lanes)]
+        try:
+            return [work(0), *(future.result() for future in others)]
+        except BaseException:
+            wait(others)
+            raise
+
+
+def share(size: int, lane: int, lanes: int, multiple: int = 1) -> slice:
+    """A lane's part of `size` items."""
+    start, stop = (min(-(-size * edge // (lanes * multiple)) * multiple, size) for edge in (lane, lane + 1))
+    return slice(start, stop)
+
+
+@contextmanager
+def open_lanes(lanes: int, operator_threads: int) -> Iterator[Lanes]:
+    """Set up the threads for a pass, and leave torch as it was found."""
+
+    def prepare_thread(threads: int = 1) -> None:
+        torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo the next line
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(True)  # Adam's averages of a dead unit would otherwise slow every step down
+
+    threads, flushing = torch.get_num_threads(), bool(np.float32(1e-30) * np.float32(1e-10) == 0)
+    try:
+        prepare_thread(operator_threads)
+        with ThreadPoolExecutor(max(lanes - 1, 1), "slotrec-lane", prepare_thread) as pool:
+            yield Lanes(pool)
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(flushing)

@@ -1,0 +1,75 @@
+"""The optimiser of a model's own parameters, which it keeps end to end in one buffer."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core.simd import LANES, padded
+from slotrec.tables import Rule, update_flat
+from slotrec.training.compute import share
+
+
+class DenseOptimizer:
+    """`values` is [1 + states, size]: the weights, of which the parameters become views, then each state."""
+
+    def __init__(self, model: nn.Module, states: tuple[str, ...], device: torch.device) -> None:
+        named = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self.names, self.parameters, self._states = list(named), list(named.values()), states
+        self._spans, size = [], 0
+        for parameter in self.parameters:
+            self._spans.append(slice(size, size + parameter.numel()))
+            size += padded(parameter.numel())
+        self.values = torch.zeros(1 + len(states), size, device=device)
+        self._gradients = torch.zeros(0, size, device=device)
+        self._slots: list[list[Tensor]] = []
+        for parameter, span in zip(self.parameters, self._spans, strict=True):
+            parameter.data = self.values[0, span].view_as(parameter).copy_(parameter.data)
+
+    def states(self) -> Iterator[tuple[str, Tensor]]:
+        """Views of each parameter's states, named "PARAMETER/STATE"."""
+        for name, parameter, span in zip(self.names, self.parameters, self._spans, strict=True):
+            for row, state in enumerate(self._states, 1):
+                yield f"{name}/{state}", self.values[row, span].view_as(parameter)
+
+    def reserve(self, lanes: int) -> None:
+        if lanes > len(self._gradients):
+            self._gradients = self.values.new_zeros(lanes, self.values.shape[1])
+            self._slots = [
+                [row[span].view_as(parameter) for parameter, span in zip(self.parameters, self._spans, strict=True)]
+                for row in self._gradients
+            ]
+
+    def accept(self, lane: int, gradients: Sequence[Tensor | None]) -> None:
+        """Take one lane's gradients, in the order of `parameters`."""
+        for slot, gradient in zip(self._slots[lane], gradients, strict=True):
+            if gradient is None:
+                slot.zero_()
+            else:
+                slot.copy_(gradient.to_dense())
+
+    def update(self, rule: Rule, step: int, loss_scale: float, lane: int, lanes: int) -> None:
+        """Apply one lane's part of the sum of all lanes' gradients."""
+        if self.values.is_cpu:
+            part = share(self.values.shape[1], lane, lanes, LANES)
+            update_flat(rule, step, loss_scale, self.values.numpy(), self._gradients[:lanes].numpy(), part)
+        else:
+            update_on_device(rule, step, loss_scale, self.values, self._gradients[0])
+
+
+def update_on_device(rule: Rule, step: int, loss_scale: float, values: Tensor, gradient: Tensor) -> None:
+    """The twin of `update_flat` in torch operations, for any device."""
+    rate, floor, gain, first_share, second_share = rule.settings(step, loss_scale).tolist()
+    weights, *states = values
+    if rule.kind == "sgd":
+        weights.sub_(gradient, alpha=rate)
+    elif rule.kind == "adam":
+        states[0].lerp_(gradient, first_share)
+        states[1].lerp_(gradient.square(), second_share)
+        weights.addcdiv_(states[0], states[1].sqrt().add_(floor), value=-rate)
+    else:  # without penalties, FTRL moves its weights as Adagrad does
+        gradient = gradient * gain
+        root = states[-1].addcmul_(gradient, gradient).sqrt().add_(floor)
+        weights.addcdiv_(gradient, root, value=-rate)
+        if rule.kind == "ftrl":
+            states[0].copy_(-weights * root)

@@ -1,0 +1,193 @@
+"""Training one task: epochs, validation, saving and resuming."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from slotrec.checkpoint import BEST, Checkpoint
+from slotrec.config import Job
+from slotrec.core import CheckpointError, DataError, Interrupted, Pass
+from slotrec.core.wording import printable, quote
+from slotrec.data import Order, Position
+from slotrec.training.blueprint import differences
+from slotrec.training.compute import Compute
+from slotrec.training.loop import PassState, run_pass
+from slotrec.training.network import Network
+from slotrec.training.plan import Task
+from slotrec.training.plateau import Plateau
+from slotrec.training.scores import Scores
+from slotrec.training.step import Stepper
+from slotrec.training.stopping import StopRequest
+
+log = logging.getLogger("slotrec")
+
+
+class Fit:
+    """`epoch` is the one in progress or to come, and `step` counts this run's updates."""
+
+    def __init__(self, job: Job, task: Task, network: Network, compute: Compute) -> None:
+        self._job, self._task, self._network, self._compute = job, task, network, compute
+        self._dataset = job.config.dataset[task.phase.dataset_name]
+        self._reduction = job.config.hyper_parameters.loss_reduction or task.blueprint.choice.loss_reduction
+        self.epoch = self.step = 0
+        self._pass = PassState(Scores(network.model))
+        self._plateau = Plateau()
+        self._owes_epoch_checkpoint = False
+
+    @property
+    def finished(self) -> bool:
+        return self.epoch >= self._task.runner.epochs or self._plateau.stopped
+
+    def run(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        if self._owes_epoch_checkpoint:
+            self._save_epoch()
+        while not self.finished:
+            report(self._train(stop))
+            best = self._validate(stop, report)
+            self.epoch, self._pass = self.epoch + 1, PassState(Scores(self._network.model))
+            if best:
+                self._save(self._task.shelf.epoch_path(BEST))
+            self._save_epoch()
+
+    def _train(self, stop: StopRequest) -> Pass:
+        task, interval = self._task, self._task.runner.save_step_interval
+
+        def after_step() -> None:
+            self.step += 1
+            self._stop_if_asked(stop)
+            if interval and (self._pass.batches - 1) % interval == 0:
+                self._save_step()
+
+        return run_pass(
+            task, task.source, Stepper(self._network, self._compute, True, self._reduction == "sum"), self._order(),
+            self._pass, epoch=self.epoch, after_step=after_step, rate_scale=self._plateau.rate_scale,
+        )  # fmt: skip
+
+    def _order(self) -> Order:
+        return Order(
+            seed=self._job.config.seed,
+            epoch=self.epoch,
+            shuffle_buffer=self._dataset.shuffle_buffer,
+            shuffle_files=self._task.phase.shuffle_filelist,
+            drop_last=self._dataset.drop_last,
+        )
+
+    def _validate(self, stop: StopRequest, report: Callable[[Pass], None]) -> bool:
+        task, network = self._task, self._network
+        if task.validation is None or task.runner.validation is None:
+            return False
+        try:
+            result = run_pass(
+                task, task.validation, Stepper(network, self._compute, False), Order(seed=self._job.config.seed),
+                PassState(Scores(network.model)), epoch=self.epoch, after_step=lambda: self._stop_if_asked(stop),
+            )  # fmt: skip
+        except DataError:
+            if path := self._save_step():
+                log.warning(
+                    "The epoch's training is kept in %s: mend the data, then add --resume.", printable(str(path))
+                )
+            raise
+        report(result)
+        return self._plateau.judge(task.runner.validation, result.metrics, self.epoch, network.dense_rule.learning_rate)
+
+    def _stop_if_asked(self, stop: StopRequest) -> None:
+        if stop.signal:
+            path = self._save_step()
+            raise Interrupted(
+                f"stopped by {stop.signal}. Saved {printable(str(path))}; add --resume to go on from there."
+                if path
+                else f"stopped by {stop.signal}. Nothing was saved, as the runner has no save_checkpoint_path."
+            )
+
+    def _save_epoch(self) -> None:
+        if self._task.saves_epoch(self.epoch - 1) or self.finished:
+            self._save(self._task.shelf.epoch_path(self.epoch - 1))
+
+    def _save_step(self) -> Path | None:
+        shelf, keep = self._task.shelf, self._task.runner.keep_step_checkpoints
+        path = shelf.step_path(self.epoch, self._pass.batches - 1)
+        self._save(path)
+        if path and keep:
+            shelf.prune_steps(keep, path)
+        return path
+
+    def _save(self, path: Path | None) -> None:
+        if path is None:
+            return
+        state = self._pass
+        about = {
+            "epoch": self.epoch if state.batches else self.epoch - 1,
+            **self._network.describe(),
+            "progress": {
+                "epoch": self.epoch,
+                "step": self.step,
+                "batches": state.batches,
+                "position": state.position.to_json(),
+                "seconds": state.seconds,
+                "time": state.time,
+                "plateau": asdict(self._plateau),
+                "data": self._task.source.fingerprint,
+            },
+            "settings": self._settings(),
+            "compute": asdict(self._compute),
+            "config": self._job.tree,
+        }
+        running = [("metrics", state.scores.state())] if state.batches else []
+        self._task.shelf.save(path, about, chain(self._network.parts(), running))
+        log.info("Saved %s", printable(str(path)))
+
+    def _settings(self) -> dict[str, Any]:
+        """What must stay the same for a resumed run to be the same run."""
+        order, validation = asdict(self._order()), self._task.runner.validation
+        del order["epoch"]
+        settings = {
+            **self._task.blueprint.to_json(),
+            **order,
+            "batch_size": self._dataset.batch_size,
+            "loss_reduction": self._reduction,
+            "optimizer": asdict(self._network.dense_rule),
+            "sparse_optimizer": asdict(self._network.table_rule),
+            "validation": validation and validation.model_dump(mode="json", exclude={"patience"}),
+        }
+        return json.loads(json.dumps(settings))
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        stored, progress = checkpoint.manifest, checkpoint.manifest["progress"]
+        if changed := differences(stored["settings"], self._settings()):
+            raise CheckpointError(
+                f"{checkpoint}: cannot resume with other settings: {'; '.join(changed[:5])}.\n"
+                "Set them back; or leave out --resume, with this checkpoint as init_model_path to keep its weights."
+            )
+        if progress["data"] != self._task.source.fingerprint:
+            problem = f"the files of dataset {quote(self._dataset.name)} have changed since {checkpoint} was saved"
+            if progress["batches"]:
+                raise CheckpointError(
+                    f"{problem}, so its position within the epoch means nothing.\n"
+                    "Put the files back; or leave out --resume, with this checkpoint as init_model_path."
+                )
+            log.warning("%s.", problem)
+        self._network.load(checkpoint)
+        self._reuse(Compute(**stored["compute"]))
+        self.epoch, self.step, self._plateau = progress["epoch"], progress["step"], Plateau(**progress["plateau"])
+        position = Position.from_json(progress["position"])
+        self._pass = PassState(self._pass.scores, progress["batches"], position, progress["seconds"], progress["time"])
+        if progress["batches"]:
+            self._pass.scores.merge(checkpoint.read("metrics"))
+        self._owes_epoch_checkpoint = checkpoint.path.name == BEST
+        if self.finished:
+            log.info("Runner %s had already finished, at %s.", quote(self._task.runner.name), checkpoint)
+        else:
+            log.info("Resuming from %s: epoch %d, batch %d.", checkpoint, self.epoch, progress["batches"])
+
+    def _reuse(self, stored: Compute) -> None:
+        if stored.device != self._compute.device:
+            log.warning(
+                "The run moves from %s to %s, so its last bits will differ.", stored.device, self._compute.device
+            )
+        elif changed := differences(asdict(stored), asdict(self._compute)):
+            log.info("Computing as the interrupted run did, to reach the same weights (%s).", "; ".join(changed))
+            self._compute = stored

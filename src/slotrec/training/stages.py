@@ -1,0 +1,161 @@
+"""A runner's five stages. Each is a small class, and `Stages` says which classes to use."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from slotrec.config import Job
+from slotrec.core import CheckpointError, Interrupted, Pass
+from slotrec.core.kernels import load_kernels
+from slotrec.core.wording import count, listing, quote
+from slotrec.data import Order
+from slotrec.training.blueprint import Blueprint
+from slotrec.training.compute import Compute
+from slotrec.training.fit import Fit
+from slotrec.training.loop import PassState, run_pass
+from slotrec.training.network import Network, rules_of
+from slotrec.training.plan import Task
+from slotrec.training.scores import Scores
+from slotrec.training.step import Stepper
+from slotrec.training.stopping import StopRequest
+
+log = logging.getLogger("slotrec")
+
+
+@dataclass
+class Context:
+    """What the stages of one runner share. The maps are by phase; `resources` closes when the runner ends."""
+
+    job: Job
+    tasks: Sequence[Task]
+    resume: bool
+    report: Callable[[Pass], None]
+    resources: ExitStack
+    stop: StopRequest = field(default_factory=StopRequest)
+    computes: dict[str, Compute] = field(default_factory=dict)
+    networks: dict[str, Network] = field(default_factory=dict)
+    fits: dict[str, Fit] = field(default_factory=dict)
+
+    def stop_if_asked(self) -> None:
+        if self.stop.signal:
+            raise Interrupted(f"stopped by {self.stop.signal}.")
+
+
+class InstanceStage:
+    """Claims the machine: threads, device, kernels, and the folders to save in."""
+
+    def instance(self, context: Context) -> None:
+        for task in context.tasks:
+            context.resources.enter_context(task.shelf.held())
+            context.computes[task.phase.name] = Compute.choose(task.runner, task.phase)
+        load_kernels()
+
+
+class NetworkStage:
+    """Builds each phase's model, tables and optimisers."""
+
+    def build_network(self, context: Context) -> None:
+        for task in context.tasks:
+            rules = rules_of(context.job) if task.runner.trains else None
+            device = context.computes[task.phase.name].device
+            context.networks[task.phase.name] = Network(task.blueprint, rules, context.job.config.seed, device)
+
+
+class StartupStage:
+    """Puts each phase that trains where it starts: afresh, on another run's weights, or where it left off."""
+
+    def startup(self, context: Context) -> None:
+        for task in context.tasks:
+            if task.runner.trains:
+                network, compute = context.networks[task.phase.name], context.computes[task.phase.name]
+                fit = context.fits[task.phase.name] = Fit(context.job, task, network, compute)
+                if context.resume and task.shelf.contents():
+                    self._resume(task, fit)
+                    continue
+                if context.resume:
+                    log.info(
+                        "Runner %s has saved nothing yet, so it starts from the beginning.", quote(task.runner.name)
+                    )
+                self._warm_start(task, network)
+                task.shelf.start_afresh()
+
+    def _resume(self, task: Task, fit: Fit) -> None:
+        if (latest := task.shelf.latest()) is None:
+            raise CheckpointError(
+                f"there is no complete checkpoint among {listing(task.shelf.contents())}.\n"
+                "Restore one, or leave out --resume to start again."
+            )
+        fit.resume(latest)
+
+    def _warm_start(self, task: Task, network: Network) -> None:
+        found = task.checkpoints()
+        if len(found) > 1:
+            raise CheckpointError(
+                f"training starts from one checkpoint. Set init_model_path to one of {listing(found)}."
+            )
+        if found:
+            states = "and optimiser state " if network.load(found[0]) else ""
+            log.info("Starting from the weights %sof %s.", states, found[0])
+
+
+class RunnerStage:
+    """Trains each phase, or scores each checkpoint."""
+
+    def run(self, context: Context) -> None:
+        for task in context.tasks:
+            compute = context.computes[task.phase.name]
+            if task.runner.trains:
+                model, threads = task.blueprint.choice.name, count(compute.threads, "thread")
+                log.info("Training %s on %s, %s, %s.", quote(model), compute.device, threads, compute.precision)
+                context.fits[task.phase.name].run(context.stop, context.report)
+            else:
+                self._score(context, task, context.networks[task.phase.name], compute)
+
+    def _score(self, context: Context, task: Task, network: Network, compute: Compute) -> None:
+        for checkpoint in task.checkpoints():
+            if Blueprint.from_checkpoint(checkpoint, task.blueprint.choice) != task.blueprint:
+                raise CheckpointError(
+                    f"{checkpoint} was trained with other slots or options than the checkpoints beside it.\n"
+                    "Set init_model_path to one checkpoint."
+                )
+            network.load(checkpoint)
+            result = run_pass(
+                task, task.source, Stepper(network, compute, False), Order(seed=context.job.config.seed),
+                PassState(Scores(network.model)), epoch=checkpoint.manifest["epoch"], after_step=context.stop_if_asked,
+                checkpoint=str(checkpoint.path),
+            )  # fmt: skip
+            context.report(result)
+
+
+class TerminalStage:
+    """Lets go of the weights. It runs after an error too."""
+
+    def terminal(self, context: Context) -> None:
+        context.fits.clear()
+        context.networks.clear()
+
+
+@dataclass(frozen=True)
+class Stages:
+    instance: type[InstanceStage] = InstanceStage
+    network: type[NetworkStage] = NetworkStage
+    startup: type[StartupStage] = StartupStage
+    runner: type[RunnerStage] = RunnerStage
+    terminal: type[TerminalStage] = TerminalStage
+
+
+def run_tasks(
+    job: Job, planned: Sequence[Sequence[Task]], stages: Stages, resume: bool, report: Callable[[Pass], None]
+) -> None:
+    for tasks in planned:
+        with ExitStack() as resources:
+            context = Context(job, tasks, resume, report, resources)
+            resources.callback(stages.terminal().terminal, context)
+            stages.instance().instance(context)
+            stages.network().build_network(context)
+            stages.startup().startup(context)
+            with context.stop.listening():
+                stages.runner().run(context)
+            if tasks is not planned[-1]:
+                context.stop_if_asked()
