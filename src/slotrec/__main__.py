@@ -1,0 +1,3 @@
+from slotrec.cli import main
+
+main()

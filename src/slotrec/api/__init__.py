@@ -1,0 +1,38 @@
+"""The front door. Torch is imported only after the config's own structure has been checked."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from slotrec.config import Overrides, load_job
+from slotrec.core import Pass
+
+
+def run(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Overrides | None = None,
+    *,
+    resume: bool = False,
+    on_pass: Callable[[Pass], None] | None = None,
+) -> list[Pass]:
+    """Run the runners that the config's `mode` names, and return every pass over a dataset.
+
+    config: the path of a YAML file, or its contents as a dict.
+    overrides: dotted keys to values, or "KEY=VALUE" texts as `-o` takes them.
+    resume: go on from the last complete checkpoint.
+    on_pass: called with each pass as it ends.
+    """
+    job = load_job(config, overrides or ())
+
+    from slotrec.api.models import model_chooser
+    from slotrec.training import Stages, plan_job, run_tasks
+
+    passes: list[Pass] = []
+
+    def report(result: Pass) -> None:
+        passes.append(result)
+        if on_pass:
+            on_pass(result)
+
+    run_tasks(job, plan_job(job, model_chooser(job), resume), Stages(), resume, report)
+    return passes
