@@ -7,7 +7,7 @@ from dataclasses import replace
 from slotrec.config import Dataset, Job
 from slotrec.core import Schema
 from slotrec.core.wording import listing, quote, suggest
-from slotrec.data import IdRule, Layout, Source, list_files
+from slotrec.data import DataFile, IdRule, Layout, Source, list_files
 from slotrec.models import Model
 from slotrec.training.blueprint import Blueprint
 
@@ -29,7 +29,7 @@ def is_libfm(job: Job, dataset: Dataset) -> bool:
         raise job.places.error(
             (*key, "data_converter"), f"{problem}\nGive slot text, with sparse_slots and dense_slots."
         )
-    if dataset.format is None and all(_LIBFM_NAME.search(path) for path in dataset.data_path):
+    if dataset.format is None and all(_LIBFM_NAME.search(file.path.name) for file in _files(job, dataset)):
         return True
     problem = f"dataset {quote(dataset.name)} declares no slots."
     raise job.places.error(key, f'{problem}\nAdd sparse_slots, as in "click user item", or set format: libfm.')
@@ -86,15 +86,18 @@ def open_source(job: Job, dataset: Dataset, blueprint: Blueprint, model: Model) 
         hash_ids=blueprint.hash_ids,
         places=places,
     )
-    files = list_files(dataset.data_path, places["data_path"], job.folder)
     return Source(
         dataset.name,
-        files,
+        _files(job, dataset),
         layout,
         batch_size=dataset.batch_size,
         max_bad_rows=dataset.max_bad_rows,
         cache=dataset.cache,
     )
+
+
+def _files(job: Job, dataset: Dataset) -> list[DataFile]:
+    return list_files(dataset.data_path, job.places.of("dataset", dataset.name, "data_path"), job.folder)
 
 
 def _fitted_schema(job: Job, dataset: Dataset, blueprint: Blueprint) -> Schema:
