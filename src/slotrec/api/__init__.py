@@ -34,5 +34,5 @@ def run(
         if on_pass:
             on_pass(result)
 
-    run_tasks(job, plan_job(job, model_chooser(job), resume), Stages(), resume, report)
+    run_tasks(job, plan_job(job, model_chooser(job), resume), Stages(), report)
     return passes

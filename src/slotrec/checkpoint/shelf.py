@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ EARLIER = "earlier"
 _EPOCH_NAME = re.compile(rf"[0-9]+|{BEST}")
 _STEP_NAME = re.compile(r"epoch_[0-9]+_batch_[0-9]+")
 _SAVING, _REPLACED = ".saving-", ".replaced-"
+_NEW_RUN = ".new-run"  # while this file exists, the checkpoints beside it are an earlier run's
 
 
 def _natural(path: Path) -> list[tuple[int, int, str]]:
@@ -60,6 +61,7 @@ class Shelf:
         self.steps = steps or (epochs / STEPS if epochs else None)
         self.folder = self.epochs or self.steps
         self._earlier: list[Path] = []
+        self._may_withdraw = False
 
     def __bool__(self) -> bool:
         return self.folder is not None
@@ -77,15 +79,30 @@ class Shelf:
     def contents(self) -> list[Path]:
         return _folders(self.epochs, _EPOCH_NAME) + _folders(self.steps, _STEP_NAME)
 
+    def started(self) -> int | None:
+        """When the latest run here began. None if it saved nothing, and 0 if all that it saved is damaged."""
+        if self.folder is None or os.path.exists(self.folder / _NEW_RUN):  # noqa: PTH110
+            return None
+        replaced = re.compile(rf"\{_REPLACED}.*")
+        paths = self.contents() + _folders(self.epochs, replaced) + _folders(self.steps, replaced)
+        for path in paths:
+            with suppress(CheckpointError):
+                return Checkpoint.open(path).manifest["started"]
+        return 0 if paths else None
+
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other runs out, and clear up after a save that was killed."""
+        """Keep other runs out, and clear up after a save that was killed.
+
+        A new run that fails before its first save leaves the folder to the earlier run.
+        """
         with ExitStack() as stack:
             if self.folder is not None:
                 try:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     _lock(stack.enter_context((self.folder / ".lock").open("w")).fileno(), self.folder)
                     self._clear_up()
+                    stack.callback(self._withdraw, self.folder / _NEW_RUN)
                 except OSError as error:
                     raise CheckpointError(
                         f"{printable(str(self.folder))}: checkpoints cannot be saved here: {error.strerror}.\n"
@@ -107,11 +124,16 @@ class Shelf:
 
     def start_afresh(self) -> None:
         """What is here belongs to an earlier run. It moves away once this run has something to put in its place."""
-        self._earlier = self.contents()
+        if self.folder is None:
+            return
+        self._earlier, mark = self.contents(), self.folder / _NEW_RUN
         if self._earlier:
+            self._may_withdraw = not mark.exists()
+            with suppress(OSError):  # a full disk is reported by the first save
+                mark.touch()
+                sync_folder(self.folder)
             log.warning(
-                "%s holds %s of an earlier run. At the first save they move to %s/. "
-                "To continue that run instead, stop now and add --resume.",
+                "%s holds %s of an earlier run, to be moved to %s/ at this run's first save.",
                 printable(str(self.folder)), count(len(self._earlier), "checkpoint"), EARLIER,
             )  # fmt: skip
 
@@ -142,17 +164,22 @@ class Shelf:
             shutil.rmtree(path.rename(path.with_name(_SAVING + path.name)), ignore_errors=True)
 
     def _move_earlier_run(self) -> None:
-        if not self._earlier:
-            return
+        self._may_withdraw = False
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        # Oldest first: if this is killed half-way, what stays behind is still the earlier run's latest.
-        for path in sorted(self._earlier, key=lambda path: path.stat().st_mtime_ns):
+        for path in self._earlier:
             inside = self.epochs is not None and path.parent == self.epochs / STEPS
             target = path.parent.parent / EARLIER / stamp / STEPS if inside else path.parent / EARLIER / stamp
             target.mkdir(parents=True, exist_ok=True)
             path.rename(target / path.name)
-        log.info("Moved the earlier run's checkpoints to %s.", printable(f"{self.folder}/{EARLIER}/{stamp}"))
+        if self._earlier:
+            log.info("Moved the earlier run's checkpoints to %s.", printable(f"{self.folder}/{EARLIER}/{stamp}"))
+        assert self.folder is not None
+        (self.folder / _NEW_RUN).unlink(missing_ok=True)
         self._earlier = []
+
+    def _withdraw(self, mark: Path) -> None:
+        if self._may_withdraw:
+            mark.unlink(missing_ok=True)
 
     def _clear_up(self) -> None:
         for folder, names in ((self.epochs, _EPOCH_NAME), (self.steps, _STEP_NAME)):

@@ -24,7 +24,9 @@ _TEXT_KEYS = frozenset({
     "name", "mode", "phases", "dataset_name", "sparse_slots", "dense_slots", "label", "workspace", "data_path",
     "init_model_path", "save_checkpoint_path", "save_step_path", "selected_gpus",
 })  # fmt: skip
-_NULL, _MERGE, _TIME = (f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "timestamp"))
+_NULL, _MERGE, _TIME, _LIST, _MAP = (
+    f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "timestamp", "seq", "map")
+)
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ class _Reader:
         self._values += 1
         self._check_limits(len(key), node.start_mark)
         self.places.by_key.setdefault(key, self.place(node.start_mark))
+        if isinstance(node, yaml.CollectionNode) and node.tag not in (_LIST, _MAP):
+            raise self.places.error(key, f"a config has no use for the tag {quote(node.tag)}. Remove it.")
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, (*key, i)) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):

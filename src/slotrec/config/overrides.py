@@ -52,6 +52,8 @@ def _set(tree: dict[str, Any], places: Places, name: str, value: Any) -> None:
         if not ends:
             raise ConfigError(f"{place}: there is no {parts[0]} named {quote(parts[1])}.\n{suggest(parts[1], entries)}")
         parts = [parts[0], ".".join(parts[1 : ends[-1]]), *parts[ends[-1] :]]
+        if parts[2].lower() == "name":
+            raise ConfigError(f"{place}: overrides find an entry by its name, and cannot change it. Edit the file.")
     key: Key = tuple(parts)
     node = tree
     for depth, part in enumerate(parts[:-1], 1):

@@ -121,6 +121,7 @@ class Fit:
         state = self._pass
         about = {
             "epoch": self.epoch if state.batches else self.epoch - 1,
+            "started": self._task.started,
             **self._network.describe(),
             "progress": {
                 "epoch": self.epoch,
@@ -170,6 +171,11 @@ class Fit:
                     "Put the files back; or leave out --resume, with this checkpoint as init_model_path."
                 )
             log.warning("%s.", problem)
+        runner = self._task.runner
+        origin = stored["config"]["runner"].get(runner.name, {}).get("init_model_path")
+        if runner.init_model_path not in (None, origin):
+            warning = "init_model_path has no effect: %s is resumed, whose run started from %s."
+            log.warning(warning, checkpoint, quote(origin) if origin else "fresh weights")
         self._network.load(checkpoint)
         self._reuse(Compute(**stored["compute"]))
         self.epoch, self.step, self._plateau = progress["epoch"], progress["step"], Plateau(**progress["plateau"])

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,12 @@ log = logging.getLogger("slotrec")
 
 @dataclass(frozen=True)
 class Task:
-    """One phase of one runner. `origin` is the folder that it loads, or the earlier task whose result it takes."""
+    """One phase of one runner.
+
+    origin: the folder that it loads, or the earlier task whose result it takes.
+    resumes: whether it goes on from its shelf.
+    started: when its run began, in nanoseconds since 1970. No task of a run starts before the one ahead of it.
+    """
 
     runner: Runner
     phase: Phase
@@ -33,6 +39,8 @@ class Task:
     validation: Source | None
     shelf: Shelf
     origin: "Path | Task | None"
+    resumes: bool
+    started: int
 
     def saves_epoch(self, epoch: int) -> bool:
         return (epoch + 1) % (self.runner.save_checkpoint_interval or 1) == 0 or epoch + 1 == self.runner.epochs
@@ -61,8 +69,10 @@ def plan_job(job: Job, choose: Callable[[Phase], ModelChoice], resume: bool = Fa
     planned: list[list[Task]] = []
     for runner in job.runners:
         check_device(job, runner)
-        earlier = [task for tasks in planned for task in tasks if task.runner.trains]
-        planned.append([_plan(job, runner, phase, choose(phase), earlier, resume) for phase in job.phases_of(runner)])
+        planned.append([])
+        for phase in job.phases_of(runner):
+            earlier = [task for tasks in planned for task in tasks if task.runner.trains]
+            planned[-1].append(_plan(job, runner, phase, choose(phase), earlier, resume))
     options = (dataclasses.fields(task.blueprint.options) for tasks in planned for task in tasks)
     report_unread_hyper_parameters(job, {field.name for fields in options for field in fields})
     return planned
@@ -71,9 +81,11 @@ def plan_job(job: Job, choose: Callable[[Phase], ModelChoice], resume: bool = Fa
 def _plan(job: Job, runner: Runner, phase: Phase, choice: ModelChoice, earlier: list[Task], resume: bool) -> Task:
     dataset = job.config.dataset[phase.dataset_name]
     shelf = _shelf(job, runner, phase, earlier, resume)
+    resumes, started = _start(runner, shelf, earlier, resume)
     origin, trained = None, None
-    if not (resume and shelf.contents()):  # a run that resumes has no more use for its warm start
-        origin, trained = _origin(job, runner, phase, choice, earlier)
+    if not resumes:  # a run that resumes has no more use for its warm start
+        others = [task for task in earlier if task.runner is not runner]
+        origin, trained = _origin(job, runner, phase, choice, others)
     if runner.trains or trained is None:
         options = model_options(job, choice.model.Config, choice.defaults)
         schema = declared_schema(job, dataset, choice.model)
@@ -90,7 +102,19 @@ def _plan(job: Job, runner: Runner, phase: Phase, choice: ModelChoice, earlier: 
     if runner.trains and runner.validation:
         _check_watched_metric(job, runner, model)
         validation = open_source(job, job.config.dataset[runner.validation.dataset_name], blueprint, model)
-    return Task(runner, phase, blueprint, open_source(job, dataset, blueprint, model), validation, shelf, origin)
+    source = open_source(job, dataset, blueprint, model)
+    return Task(runner, phase, blueprint, source, validation, shelf, origin, resumes, started)
+
+
+def _start(runner: Runner, shelf: Shelf, earlier: list[Task], resume: bool) -> tuple[bool, int]:
+    """Checkpoints that are older than the run of the task ahead are an earlier run's, and are not resumed."""
+    ahead = max((task.started for task in earlier), default=0)
+    if resume and runner.trains:
+        started = shelf.started()
+        if started is not None and not 0 < started < ahead:
+            return True, started
+        log.info("This run has saved nothing in %s yet, so it starts there afresh.", printable(str(shelf.folder)))
+    return False, max(time.time_ns(), ahead + 1)
 
 
 def _shelf(job: Job, runner: Runner, phase: Phase, earlier: list[Task], resume: bool) -> Shelf:

@@ -29,7 +29,6 @@ class Context:
 
     job: Job
     tasks: Sequence[Task]
-    resume: bool
     report: Callable[[Pass], None]
     resources: ExitStack
     stop: StopRequest = field(default_factory=StopRequest)
@@ -70,15 +69,11 @@ class StartupStage:
             if task.runner.trains:
                 network, compute = context.networks[task.phase.name], context.computes[task.phase.name]
                 fit = context.fits[task.phase.name] = Fit(context.job, task, network, compute)
-                if context.resume and task.shelf.contents():
+                if task.resumes:
                     self._resume(task, fit)
-                    continue
-                if context.resume:
-                    log.info(
-                        "Runner %s has saved nothing yet, so it starts from the beginning.", quote(task.runner.name)
-                    )
-                self._warm_start(task, network)
-                task.shelf.start_afresh()
+                else:
+                    self._warm_start(task, network)
+                    task.shelf.start_afresh()
 
     def _resume(self, task: Task, fit: Fit) -> None:
         if (latest := task.shelf.latest()) is None:
@@ -145,12 +140,10 @@ class Stages:
     terminal: type[TerminalStage] = TerminalStage
 
 
-def run_tasks(
-    job: Job, planned: Sequence[Sequence[Task]], stages: Stages, resume: bool, report: Callable[[Pass], None]
-) -> None:
+def run_tasks(job: Job, planned: Sequence[Sequence[Task]], stages: Stages, report: Callable[[Pass], None]) -> None:
     for tasks in planned:
         with ExitStack() as resources:
-            context = Context(job, tasks, resume, report, resources)
+            context = Context(job, tasks, report, resources)
             resources.callback(stages.terminal().terminal, context)
             stages.instance().instance(context)
             stages.network().build_network(context)

@@ -182,6 +182,8 @@ class Stepper:
                 f"model {name} returned {shapes} for {len(inputs)} rows.\nReturn one logit a row, or give it a loss()."
             )
         loss = self._model.loss(outputs, inputs)
+        if self.training and not loss.requires_grad:
+            raise ConfigError(f"model {name} has nothing to train: its loss depends on no table and no parameter.")
         if loss.numel() != 1:
             raise ConfigError(
                 f"the loss of model {name} has the shape {list(loss.shape)}. Return the mean over the rows."
