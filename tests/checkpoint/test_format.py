@@ -1,0 +1,83 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import SCHEMA, click_job, fault, refused, stored_arrays, write
+
+import slotrec
+from slotrec.checkpoint import Checkpoint, Shelf, restore_tables, table_parts
+from slotrec.core import TableSpec
+from slotrec.tables import Table, group_tables
+
+INFER = ["mode=test", "runner.test.init_model_path=ck/0"]
+FROZEN = Path(__file__).parent / "frozen"
+
+
+@fault(2)
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("table-0-00000.safetensors", lambda data: data[: len(data) // 2], "bytes instead of"),
+        ("table-0-00000.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
+        ("table-0-00000.safetensors", None, "is missing"),
+        ("manifest.json", None, "cannot be read"),
+        ("manifest.json", lambda data: data[:-9], "is not whole JSON"),
+        ("manifest.json", lambda data: data.replace(b'"padding": 0', b'"padding": 1'), "does not match its checksum"),
+        ("manifest.json", lambda data: b"[" * 100_000, "is not whole JSON"),
+        ("manifest.json", lambda data: b"{}", "is not slotrec's"),
+    ],
+)
+def test_a_damaged_checkpoint_is_never_scored(name, damage, cause):
+    job, path = click_job(), Path("ck/0", name)
+    slotrec.run(job)
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with refused(slotrec.CheckpointError, "ck/0", name, cause):
+        slotrec.run(job, INFER)
+
+
+def test_any_changed_byte_is_noticed_or_means_nothing():
+    slotrec.run(click_job(model="fm"))
+    expected, rng = Checkpoint.open(Path("ck/0")).manifest, np.random.default_rng(0)
+    for path in sorted(Path("ck/0").iterdir()):
+        whole = path.read_bytes()
+        for at, bit in rng.integers([len(whole), 8], size=(150, 2)).tolist():
+            path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :])
+            try:
+                (checkpoint := Checkpoint.open(Path("ck/0"))).verify()
+                assert (path.name, checkpoint.manifest) == ("manifest.json", expected)
+            except slotrec.CheckpointError as error:
+                assert "ck/0" in str(error)
+        path.write_bytes(whole)
+
+
+def test_a_later_format_version_is_not_taken_for_damage():
+    job = click_job(epochs=2)
+    slotrec.run(job)
+    write("ck/1/manifest.json", json.dumps({"format": "slotrec-checkpoint", "version": 2}))
+    with refused(slotrec.CheckpointError, 'format version "2"', "Upgrade slotrec"):
+        slotrec.run(job, resume=True)
+
+
+def test_a_table_is_stored_in_shards():
+    (group,) = group_tables({"t": TableSpec(dim=4)}, SCHEMA)
+    table, loaded = Table(group, ("squares",), 0), Table(group, ("squares",), 1)
+    table.pull(np.arange(100), np.zeros(100, np.int32), create=True)
+    Shelf(Path("ck"), None).save(Path("ck/0"), {}, table_parts([table], shard_bytes=1000))
+    assert len(Checkpoint.open(Path("ck/0")).parts) == 4
+    restore_tables(Checkpoint.open(Path("ck/0")), [loaded], with_states=True)
+    assert all(np.array_equal(array, loaded.dump()[name]) for name, array in table.dump().items())
+
+
+def test_a_version_1_checkpoint_still_scores_and_resumes_as_it_did():
+    """Never write these files again: they stand for what users have stored."""
+    shutil.copytree(FROZEN / "v1", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    (scored,) = slotrec.run("job.yaml", ["mode=test", "runner.test.init_model_path=ck/steps/epoch_1_batch_2"])
+    assert scored.metrics == pytest.approx(expected["scored"], abs=1e-5)
+    passes = slotrec.run("job.yaml", resume=True)
+    assert [result.rows for result in passes] == [result["rows"] for result in expected["resumed"]]
+    for found, result in zip(passes, expected["resumed"], strict=True):
+        assert found.metrics == pytest.approx(result["metrics"], abs=1e-3)
+    assert stored_arrays("ck/1")["table-0-00000:ids"].view(np.uint64).max() == 2**64 - 1

@@ -1,0 +1,88 @@
+"""Users' own model files, which between them use every part of the interface."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import click_job, fault, refused, same_weights, write
+
+import slotrec
+
+OWN = Path(__file__).parent / "own"
+
+
+def own_job(name, slots, lines, **runner):
+    job = click_job(model=str(OWN / name), **{"epochs": 3, **runner})
+    write("train.txt", "".join(lines[:-300]))
+    write("test.txt", "".join(lines[-300:]))
+    return write(job, job.read_text().replace("click user item tag", slots).replace("dense_slots: price:1", ""))
+
+
+def histories():
+    rng = np.random.default_rng(0)
+    seen = [rng.integers(10, size=50 if i % 97 == 0 else 1 + i % 3) for i in range(2000)]
+    return ["".join(f"history:{item} " for item in items) + f"next:{(3 * items[-1] + 1) % 10}\n" for items in seen]
+
+
+def test_a_full_softmax_learns_from_the_last_id_of_a_history_whatever_it_is_batched_with():
+    job = own_job("next_item.py", "history next", histories())
+    together = slotrec.run(job)[-1].metrics
+    assert together["accuracy"] == 1
+    (alone,) = slotrec.run(job, ["mode=test", "runner.test.init_model_path=ck/2", "dataset.test.batch_size=1"])
+    assert alone.metrics == pytest.approx(together, abs=1e-6)
+
+
+@fault(33)
+def test_a_models_closed_vocabulary_is_enforced_line_by_line():
+    job = own_job("next_item.py", "history next", ["history:77 next:9\n", "history:1 next:10\n", *histories()])
+    with refused(slotrec.DataError, "train.txt:2:", 'slot "next", 0 to 9'):
+        slotrec.run(job)
+    assert slotrec.run(job, {"hyper_parameters.items": 11})[0].rows == 1702
+
+
+def test_a_model_that_samples_negatives_learns_and_resumes_to_the_same_weights():
+    lines = [f"user:{i % 20} item:{1000 + 7 * i % 20}\n" for i in range(1500)]
+    job = own_job("two_towers.py", "user item", lines, save_step_interval=7)
+    assert slotrec.run(job)[-1].metrics["recall"] == 1
+    Path("ck").rename("unbroken")
+    shutil.copytree("unbroken/steps/epoch_1_batch_7", "ck/steps/epoch_1_batch_7")
+    slotrec.run(job, resume=True)
+    assert same_weights("ck/2", "unbroken/2")
+
+
+def test_a_model_may_have_several_labels():
+    items = np.random.default_rng(0).integers(100, size=3000)
+    lines = [f"item:{item} click:{item % 2} buy:{item % 2 * int(item < 50)}\n" for item in items]
+    metrics = slotrec.run(own_job("two_tasks.py", "item click buy", lines), ["dataset.train.label=click buy"])[
+        -1
+    ].metrics
+    assert min(metrics["click_auc"], metrics["buy_auc"]) > 0.95
+    assert metrics["loss"] == pytest.approx(metrics["click_logloss"] + metrics["buy_logloss"], rel=1e-3)
+
+
+HEAD = "from slotrec.models import Model\nclass Mine(Model):\n"
+
+
+@fault(41)
+@pytest.mark.parametrize(
+    ("model", "source", "phrases"),
+    [
+        ("deepfn", None, ["job.yaml:", 'Did you mean "deepfm"?']),
+        ("rank/mine/model.py", None, ["job.yaml:", "rank/mine/model.py does not exist"]),
+        ("rank/dnn/modle.py", None, ["job.yaml:", "does not exist"]),
+        ("m.py", "import paddle.fluid as fluid\n", ["is Paddle code"]),
+        ("m.py", "x = 1\nimport nothing_of_the_kind\n", ["m.py:2:", "ModuleNotFoundError"]),
+        ("m.py", "x = 1\ndef\n", ["m.py:2:", "SyntaxError"]),
+        ("m.py", "x = 1\n", ["defines none"]),
+        ("m.py", HEAD + "  pass\n", ["has no forward"]),
+        ("m.py", HEAD + "  def forward(self, x): return x.fields('t')\n", ['the table "t"']),
+        ("m.py", HEAD + "  def forward(self, x): return x.dense.repeat(1, 2)\n", ["one logit a row"]),
+        ("m.py", HEAD + "  def forward(self, x): return x.dense\n", ["nothing to train"]),
+    ],
+)
+def test_a_wrong_model_gets_one_clear_error(model, source, phrases):
+    if source:
+        write(model, source)
+    with refused(slotrec.ConfigError, *phrases):
+        slotrec.run(click_job(model=model))

@@ -1,0 +1,94 @@
+"""Each tuned path against its plain twin."""
+
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from support import SCHEMA, random_batch
+
+from slotrec.models import MLP, Dropout, pairwise
+from slotrec.models.arithmetic import Arithmetic
+from slotrec.models.catalog import BUILT_IN
+from slotrec.tables import Rule
+from slotrec.training.blueprint import Blueprint, ModelChoice
+from slotrec.training.compute import Compute
+from slotrec.training.network import Network
+from slotrec.training.step import Stepper
+
+
+def value_and_gradients(function, *inputs):
+    out = function(inputs[0])
+    return [out, *torch.autograd.grad((out * torch.linspace(-1, 2, out.numel()).view_as(out)).sum(), inputs)]
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize(
+    ("options", "tolerance"), [({}, 1e-5), ({"onednn": True}, 1e-5), ({"bf16": True}, 0.15)], ids=str
+)
+def test_the_tuned_mlp_equals_torchs_layers(options, tolerance, dropout):
+    """In bf16 the two round differently, which switches a few units that are near zero on or off."""
+    if options.get("onednn") and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    torch.manual_seed(0)
+    mlp, x, results = MLP(21, [40, 17, 5], dropout=dropout), torch.randn(133, 21, requires_grad=True), []
+    for mlp.tuned in (True, False):
+        with Arithmetic(seed=1, **options).active():
+            results.append(value_and_gradients(mlp, x, *mlp.parameters()))
+    for tuned, plain in zip(*results, strict=True):
+        assert tuned.dtype == torch.float32
+        assert (tuned - plain).norm() <= tolerance * plain.norm()
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 3), (9, 4, 16), (3, 7, 37)])
+def test_pairwise_equals_a_loop_over_the_pairs(shape):
+    def loop(v):
+        return sum(((v[:, i] * v[:, j]).sum(1) for i, j in combinations(range(shape[1]), 2)), 0 * v.sum((1, 2)))
+
+    vectors = torch.randn(shape, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    torch.testing.assert_close(value_and_gradients(pairwise, vectors), value_and_gradients(loop, vectors))
+    torch.testing.assert_close(pairwise(vectors.double()), loop(vectors.double()))
+
+
+def test_dropout_keeps_the_mean_and_is_off_in_evaluation():
+    layer, ones = Dropout(0.25), torch.ones(100_000)
+    with Arithmetic(seed=0).active():
+        dropped = layer(ones)
+    assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.25, 1), abs=0.01)
+    assert torch.equal(layer.eval()(ones), ones)
+
+
+def after_three_steps(model, threads, **options):
+    rule, rng = Rule(kind="sgd", learning_rate=0.1), np.random.default_rng(0)
+    blueprint = Blueprint(ModelChoice("m", model), model.Config(init_std=0.2, **options), SCHEMA, 0, False)
+    network = Network(blueprint, (rule, rule), 0, "cpu")
+    stepper = Stepper(network, Compute(threads=threads), training=True)
+    with stepper.running():
+        for number in range(3):
+            loss, outputs = stepper.step(stepper.prepare(random_batch(SCHEMA, 401, rng), (0, 0, number)))
+    return {"loss": loss, **outputs} | {name: array for _, part in network.parts() for name, array in part.items()}
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    for name in found:
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, atol=2e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("logistic_regression", {}), ("fm", {}), ("fm", {"sparse_feature_dim": 33})]
+)
+def test_the_fused_kernel_equals_autograd(name, options):
+    class Plain(BUILT_IN[name]):
+        def forward(self, inputs):
+            return super().forward(inputs)
+
+    config = Plain.Config(**options)
+    assert BUILT_IN[name](config, SCHEMA).fusable
+    assert not Plain(config, SCHEMA).fusable
+    assert_close(after_three_steps(BUILT_IN[name], 2, **options), after_three_steps(Plain, 1, **options))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_threads_that_share_a_batch_take_one_threads_step(name):
+    assert_close(after_three_steps(BUILT_IN[name], 3), after_three_steps(BUILT_IN[name], 1))
