@@ -1,0 +1,56 @@
+"""What the benchmarks share: their logs, and running a program for its figures."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+SLOTREC = [sys.executable, "-m", "slotrec"]
+LAYOUTS = {"dnn": "dnn", "deepfm": "deepfm", "fm": "deepfm"}
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, default=HERE.parent / "build" / "clicks", help="where logs are kept")
+    parser.add_argument("--rounds", type=int, default=3)
+    return parser
+
+
+def clicks(data: Path, layout: str, rows: int = 1_000_000) -> Path:
+    """The folder of a generated log, which is written once."""
+    folder = data.resolve() / f"{layout}-{rows}"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        output_of([sys.executable, HERE / "make_clicks.py", partial, "--layout", layout, "--rows", rows])
+        partial.rename(folder)
+    return folder
+
+
+def output_of(command: list[Any], **options: Any) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
+
+
+def run_slotrec(config: Path, *overrides: str) -> tuple[list[dict[str, Any]], float]:
+    """The passes of a run in a process and a folder of its own, and its peak memory in MiB."""
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
+        command = [*SLOTREC, "run", str(config), "--summary", "out.json", *(f"-o{text}" for text in overrides)]
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        if process.returncode:
+            sys.exit(Path(folder, "log").read_text())
+        peak = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+        return json.loads(Path(folder, "out.json").read_text())["passes"], peak
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """As Markdown, ready for docs/performance.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
