@@ -1,5 +1,6 @@
 """Each tuned path against its plain twin."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -24,7 +25,15 @@ def value_and_gradients(function, *inputs):
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
 @pytest.mark.parametrize(
-    ("options", "tolerance"), [({}, 1e-5), ({"onednn": True}, 1e-5), ({"bf16": True}, 0.15)], ids=str
+    ("options", "tolerance"),
+    [
+        ({}, 1e-5),
+        ({"onednn": True}, 1e-5),
+        ({"kernels": True}, 1e-5),
+        ({"bf16": True}, 0.15),
+        ({"bf16": True, "kernels": True}, 0.15),
+    ],
+    ids=str,
 )
 def test_the_tuned_mlp_equals_torchs_layers(options, tolerance, dropout):
     """In bf16 the two round differently, which switches a few units that are near zero on or off."""
@@ -58,14 +67,14 @@ def test_dropout_keeps_the_mean_and_is_off_in_evaluation():
     assert torch.equal(layer.eval()(ones), ones)
 
 
-def after_three_steps(model, threads, **options):
+def after_three_steps(model, threads, schema=SCHEMA, kernels=False, **options):
     rule, rng = Rule(kind="sgd", learning_rate=0.1), np.random.default_rng(0)
-    blueprint = Blueprint(ModelChoice("m", model), model.Config(init_std=0.2, **options), SCHEMA, 0, False)
+    blueprint = Blueprint(ModelChoice("m", model), model.Config(init_std=0.2, **options), schema, 0, False)
     network = Network(blueprint, (rule, rule), 0, "cpu")
-    stepper = Stepper(network, Compute(threads=threads), training=True)
+    stepper = Stepper(network, Compute(threads=threads, kernels=kernels), training=True)
     with stepper.running():
         for number in range(3):
-            loss, outputs = stepper.step(stepper.prepare(random_batch(SCHEMA, 401, rng), (0, 0, number)))
+            loss, outputs = stepper.step(stepper.prepare(random_batch(schema, 401, rng), (0, 0, number)))
     return {"loss": loss, **outputs} | {name: array for _, part in network.parts() for name, array in part.items()}
 
 
@@ -75,20 +84,31 @@ def assert_close(found, expected):
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, atol=2e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("schema", [SCHEMA, replace(SCHEMA, dense=()), replace(SCHEMA, sparse=("a",))], ids=str)
 @pytest.mark.parametrize(
-    ("name", "options"), [("logistic_regression", {}), ("fm", {}), ("fm", {"sparse_feature_dim": 33})]
+    ("name", "options"),
+    [*((name, {}) for name in BUILT_IN), *((name, {"sparse_feature_dim": 33}) for name in ("fm", "dnn", "deepfm"))],
 )
-def test_the_fused_kernel_equals_autograd(name, options):
+def test_the_fused_kernel_equals_autograd(name, options, schema):
     class Plain(BUILT_IN[name]):
         def forward(self, inputs):
             return super().forward(inputs)
 
     config = Plain.Config(**options)
-    assert BUILT_IN[name](config, SCHEMA).fusable
-    assert not Plain(config, SCHEMA).fusable
-    assert_close(after_three_steps(BUILT_IN[name], 2, **options), after_three_steps(Plain, 1, **options))
+    assert BUILT_IN[name](config, schema).fusable(True)
+    assert not Plain(config, schema).fusable(True)
+    fused = after_three_steps(BUILT_IN[name], 4, schema, kernels=True, **options)
+    assert_close(fused, after_three_steps(Plain, 1, schema, **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{"dropout_rate": 0.1}, {"use_batchnorm": True}, {"act": "tanh"}, {"fc_sizes": ()}], ids=str
+)
+def test_layers_that_the_kernels_lack_are_not_fused(options):
+    model = BUILT_IN["deepfm"]
+    assert not model(model.Config(**options), SCHEMA).fusable(True)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_threads_that_share_a_batch_take_one_threads_step(name):
-    assert_close(after_three_steps(BUILT_IN[name], 3), after_three_steps(BUILT_IN[name], 1))
+    assert_close(after_three_steps(BUILT_IN[name], 6), after_three_steps(BUILT_IN[name], 1))

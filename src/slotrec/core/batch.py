@@ -39,9 +39,7 @@ class Ragged:
             bag += len(part)
         weights = None
         if any(part.weights is not None for part in parts):
-            weights = np.concatenate(
-                [np.ones(part.values.size, np.float32) if part.weights is None else part.weights for part in parts]
-            )
+            weights = np.concatenate([part.every_weight for part in parts])
         return cls(np.concatenate([part.values for part in parts]), offsets, weights)
 
     def __len__(self) -> int:
@@ -50,6 +48,10 @@ class Ragged:
     @property
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
+
+    @property
+    def every_weight(self) -> NDArray[np.float32]:
+        return np.ones(self.values.size, np.float32) if self.weights is None else self.weights
 
     def take(self, bags: NDArray[np.int64]) -> Self:
         starts = self.offsets[bags]

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 U8 = Annotated[NDArray[np.uint8], numba.uint8[::1]]
@@ -62,6 +63,11 @@ def kernel(function: Callable[P, R]) -> Kernel[P, R]:
 def helper(function: Callable[P, R]) -> Callable[P, R]:
     """A function that only kernels call. Keep it in their file: Numba's cache watches no other."""
     return cast(Callable[P, R], numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def subroutine(function: Callable[P, R]) -> Callable[P, R]:
+    """A helper that is too long to inline: it is compiled once, and called."""
+    return cast(Callable[P, R], register_jitable(**_OPTIONS)(function))
 
 
 def load_kernels() -> None:

@@ -17,9 +17,10 @@ from numba.core import cgutils, config
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
+TILE_ROWS, TILE_VECTORS = 8, 3  # 24 sums, which leaves 8 of AVX-512's 32 registers for the operands
 
 _BIT, _INT, _LONG, _FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_FLOATS = ir.VectorType(_FLOAT, LANES)
+_FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
 
 
 def padded(width: int) -> int:
@@ -225,3 +226,92 @@ def trailing_zeros(_: Any, value: Any) -> Any:
     return types.int64(types.int64), lambda _, builder, __, args: _call(
         builder, "llvm.cttz.i64", _LONG, args[0], _BIT(0)
     )
+
+
+@intrinsic
+def pair_bf16(_: Any, low: Any, high: Any) -> Any:
+    """Each lane holds both vectors' values, rounded to the nearest bfloat16 (ties to even)."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        def rounded(vector: Any) -> Any:
+            bits = builder.bitcast(vector, _INTS)
+            odd = builder.and_(builder.lshr(bits, _INTS(16)), _INTS(1))
+            return builder.add(builder.add(bits, _INTS(0x7FFF)), odd)
+
+        halves = builder.lshr(rounded(args[0]), _INTS(16)), builder.and_(rounded(args[1]), _INTS(-0x10000))
+        return builder.bitcast(builder.or_(*halves), _FLOATS)
+
+    return _vector(_vector, _vector), emit
+
+
+def _targets(context: Any, feature: str) -> bool:
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+
+
+def _finish_first(context: Any, builder: Any, vectors: list[Any]) -> None:
+    """Emits no instruction, but keeps later loads from moving up. LLVM would hoist them all and spill the sums."""
+    if _targets(context, "avx512f"):
+        signature = ir.FunctionType(ir.VoidType(), [_FLOATS] * len(vectors))
+        builder.asm(signature, "", "v," * len(vectors) + "~{memory}", vectors, side_effect=True)
+
+
+def _multiply_add(context: Any, builder: Any, paired: bool, left: Any, right: Any, sums: Any) -> Any:
+    if not paired:
+        return _call(builder, "llvm.fmuladd.v16f32", _FLOATS, left, right, sums)
+    words = [builder.bitcast(vector, _INTS) for vector in (left, right)]
+    if _targets(context, "avx512bf16"):
+        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, *words)
+    for half in ([builder.and_(w, _INTS(-0x10000)) for w in words], [builder.shl(w, _INTS(16)) for w in words]):
+        sums = _call(builder, "llvm.fmuladd.v16f32", _FLOATS, *(builder.bitcast(w, _FLOATS) for w in half), sums)
+    return sums
+
+
+@intrinsic
+def multiply_tile(
+    _: Any, left: Any, at: Any, row_step: Any, depth_step: Any, rows: Any,
+    right: Any, start: Any, vector_step: Any, vectors: Any, depth: Any, paired: Any, tile: Any,
+) -> Any:  # fmt: skip
+    """One tile of a matrix product, summed in registers. For r < rows and v < vectors:
+
+        tile[r, v] = the sum over k < depth of
+            left[at + r * row_step + k * depth_step] * (the vector at right[start + v * vector_step + k * LANES])
+
+    `tile` is [TILE_ROWS, TILE_VECTORS, LANES]. If `paired`, each operand holds two values from `pair_bf16`.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _, at, row_step, depth_step, rows, _, start, vector_step, vectors, depth, paired, _ = args
+        add, mul = builder.add, builder.mul
+
+        def address(number: int, position: Any, items: int, target: Any) -> Any:
+            return _address(context, builder, signature.args[number], args[number], position, _LONG(items), target)
+
+        def loop(width: int, in_pairs: bool) -> None:
+            inside = [builder.select(builder.icmp_signed("<", _LONG(r), rows), _LONG(r), _LONG(0)) for r in all_rows]
+            sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(width)] for _ in all_rows]
+            with cgutils.for_range(builder, depth) as k:
+                first = add(start, mul(k.index, _LONG(LANES)))
+                places = [address(5, add(first, mul(vector_step, _LONG(v))), LANES, _FLOATS) for v in range(width)]
+                columns = [builder.load(place, align=4) for place in places]
+                for row, cells in zip(inside, sums, strict=True):
+                    place = address(0, add(add(at, mul(row, row_step)), mul(k.index, depth_step)), 1, _FLOAT)
+                    value = _repeat(builder, builder.load(place))
+                    for column, cell in zip(columns, cells, strict=True):
+                        builder.store(
+                            _multiply_add(context, builder, in_pairs, column, value, builder.load(cell)), cell
+                        )
+                    _finish_first(context, builder, [builder.load(cell) for cell in cells])
+            for r, cells in enumerate(sums):
+                for v, cell in enumerate(cells):
+                    place = address(11, _LONG((r * TILE_VECTORS + v) * LANES), LANES, _FLOATS)
+                    builder.store(builder.load(cell), place, align=4)
+
+        all_rows = range(TILE_ROWS)
+        for width in range(1, TILE_VECTORS + 1):
+            with builder.if_then(builder.icmp_signed("==", vectors, _LONG(width))), builder.if_else(paired) as cases:
+                for in_pairs, case in zip((True, False), cases, strict=True):
+                    with case:
+                        loop(width, in_pairs)
+
+    long = types.int64
+    return types.void(left, long, long, long, long, right, long, long, long, long, types.boolean, tile), emit

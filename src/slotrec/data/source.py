@@ -103,6 +103,7 @@ class Reading:
         self._workers = threads if threads > 1 else 0
         self.tally = start.before
         self.expected_rows = source.rows
+        self._spent: list[Window] = []
         self._seconds = [0.0, 0.0, 0.0]  # parsing, joining, cutting: each is written by one thread
 
     @property
@@ -125,6 +126,8 @@ class Reading:
                     if held == size:
                         yield Batch.concat(parts), position
                         parts, held = [], 0
+                window.clear()
+                self._spent.append(window)
         self._conclude()
         if parts and not self._order.drop_last:
             yield Batch.concat(parts), position
@@ -141,24 +144,24 @@ class Reading:
         """Runs of blocks that hold `shuffle_buffer` rows or more, each with the position of its start."""
         order, start = self._split_order(), replace(self._start, offset=0)
         turns = ((turn, int(order[turn])) for turn in range(start.turn, order.size))
-        blocks: list[Batch] = []
+        window: Window | None = None
         with closing(self._source.blocks.read(turns, start.piece, self._workers)) as pieces:
             for piece in pieces:
-                if not blocks:
+                if window is None:
                     start = replace(start, turn=piece.turn, piece=piece.piece, before=self.tally)
+                    window = self._spent.pop() if self._spent else Window(self._order.shuffle_buffer)
                 self._account(piece)
-                blocks.append(piece.block.rows)
-                if self.tally.rows - start.before.rows >= max(self._order.shuffle_buffer, 1):
-                    window, blocks = self._window(blocks, start.window), []
-                    yield window, start
-                    start = replace(start, window=start.window + 1)
-        if blocks:
-            yield self._window(blocks, start.window), start
+                started = time.thread_time()
+                window.add(piece.block.rows)
+                self._seconds[1] += time.thread_time() - started
+                if len(window) >= max(self._order.shuffle_buffer, 1):
+                    yield self._closed(window, start.window), start
+                    window, start = None, replace(start, window=start.window + 1)
+        if window is not None:
+            yield self._closed(window, start.window), start
 
-    def _window(self, blocks: list[Batch], number: int) -> Window:
-        started = time.thread_time()
-        window = Window(blocks, self._order.generator(_WINDOW_ORDER, number) if self._order.shuffle_buffer else None)
-        self._seconds[1] += time.thread_time() - started
+    def _closed(self, window: Window, number: int) -> Window:
+        window.close(self._order.generator(_WINDOW_ORDER, number) if self._order.shuffle_buffer else None)
         return window
 
     def _account(self, piece: Piece) -> None:

@@ -1,6 +1,6 @@
 """Picking rows, in any order, from the blocks of a shuffle window."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,54 @@ _AHEAD = 4
 
 
 class Window:
-    """Some blocks of rows, in file order or, given a generator, shuffled."""
+    """Blocks of rows, end to end in arrays that the next window can use again: fresh memory is slow to get.
 
-    def __init__(self, blocks: Sequence[Batch], generator: np.random.Generator | None) -> None:
-        self._rows = Batch.concat(blocks)
-        self._order = generator.permutation(len(self._rows)) if generator else np.arange(len(self._rows))
+    `expected_rows` is a hint of how many will be added.
+    """
+
+    def __init__(self, expected_rows: int) -> None:
+        self._expected_rows = expected_rows
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._rows: Batch | None = None
+        self._order = np.arange(0)
 
     def __len__(self) -> int:
-        return self._order.size
+        return 0 if self._rows is None else len(self._rows)
+
+    def clear(self) -> None:
+        self._rows = None
+
+    def add(self, block: Batch) -> None:
+        held = self._rows
+        if held is None:
+            self._rows = block  # not copied, unless a second one comes
+            return
+        room = 1.25 * min(self._expected_rows / max(len(held) + len(block), 1) + 1, 64)
+
+        def joined(name: str, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+            array, size = self._arrays.get(name), len(first) + len(second)
+            if array is None or len(array) < size:
+                array = self._arrays[name] = np.empty((int(size * room), *first.shape[1:]), first.dtype)
+            if first.base is not array:
+                array[: len(first)] = first
+            array[len(first) : size] = second
+            return array[:size]
+
+        old, new, weights = held.ids, block.ids, None
+        if old.weights is not None or new.weights is not None:
+            weights = joined("weights", old.every_weight, new.every_weight)
+        offsets = joined("offsets", old.offsets, new.offsets[1:] + old.values.size)
+        ids = Ragged(joined("ids", old.values, new.values), offsets, weights)
+        dense, labels = joined("dense", held.dense, block.dense), joined("labels", held.labels, block.labels)
+        self._rows = Batch(block.schema, ids, dense, labels)
+
+    def close(self, generator: np.random.Generator | None) -> None:
+        """Fix the order of the rows: as added or, given a generator, shuffled."""
+        self._order = generator.permutation(len(self)) if generator else np.arange(len(self))
 
     def cut(self, start: int, stop: int) -> Batch:
+        """A copy, which outlives the window."""
+        assert self._rows is not None
         return take_rows(self._rows, self._order[start:stop])
 
 

@@ -12,12 +12,15 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """bf16: multiply in bfloat16. onednn: multiply with oneDNN, not torch's default. seed: of `generator`."""
+    """bf16: multiply in bfloat16. onednn: with oneDNN, not torch's default library. seed: of `generator`.
+    kernels: an MLP runs on slotrec's own kernels, which use one thread.
+    """
 
     bf16: bool = False
     onednn: bool = False
     seed: int | None = None
     device: str = "cpu"
+    kernels: bool = False
 
     @cached_property
     def generator(self) -> torch.Generator | None:

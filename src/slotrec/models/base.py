@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slotrec.core import Bags, Batch, Schema, TableSpec
+from slotrec.core import Batch, Schema, TableSpec
 from slotrec.metrics import ClickMetrics, Metric
 from slotrec.models.inputs import Inputs
 
@@ -68,25 +67,3 @@ class RetrievalModel(Model):
     def forward(self, inputs: Inputs) -> Tensor | Outputs:
         query, item = self.encode_query(inputs), self.encode_item(inputs)
         return {"logit": (query * item).sum(1), "query": query, "item": item}
-
-
-class FusedStep(NamedTuple):
-    """The mean loss, the outputs, and a gradient for each of the model's parameters by name."""
-
-    loss: float
-    outputs: Mapping[str, NDArray[Any]]
-    gradients: Mapping[str, NDArray[np.float32]]
-
-
-class FusedModel(Model):
-    """A model with a kernel that takes the place of `forward`, `loss` and autograd in training on a CPU."""
-
-    @abstractmethod
-    def fused_step(self, bags: Mapping[str, Bags], batch: Batch, rows: slice, scale: float) -> FusedStep:
-        """Differentiate `scale` times the summed loss of `rows`, adding the tables' gradients to their `bags`."""
-
-    @property
-    def fusable(self) -> bool:
-        """False in a subclass that changed the mathematics but not the kernel."""
-        owner = next(cls for cls in type(self).__mro__ if "fused_step" in vars(cls))
-        return all(getattr(type(self), name) is getattr(owner, name) for name in ("forward", "loss"))

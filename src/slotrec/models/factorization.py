@@ -1,4 +1,4 @@
-"""What logistic regression, FM and DeepFM have in common, and the kernel that trains the first two."""
+"""What logistic regression, FM and DeepFM have in common, and the kernel that trains it."""
 
 import math
 from collections.abc import Mapping
@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slotrec.core import Bags, Batch, Schema
-from slotrec.core.kernels import F32, I32, I64, F32x2, helper, kernel
+from slotrec.core import Schema
+from slotrec.core.kernels import F32, I32, I64, F32x2, kernel
 from slotrec.core.simd import LANES, load, peek, splat, store, total
-from slotrec.models.base import FusedModel, FusedStep
 from slotrec.models.fields import FieldOptions, Fields, Strength
+from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import pairwise
+from slotrec.models.linear import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,26 +49,24 @@ class Factorization(FusedModel):
             factors = None if factors is None else torch.cat([factors, dense[:, :, 1:]], dim=1)
         return logit if factors is None else logit + pairwise(factors)
 
-    def fused_step(self, bags: Mapping[str, Bags], batch: Batch, rows: slice, scale: float) -> FusedStep:
-        found, dense = bags["linear"], self.dense.detach().numpy()
-        values = np.ascontiguousarray(batch.dense[rows][:, self.fields.dense_columns])
-        logits, slopes = np.empty((2, len(values)), np.float32)
-        dense_gradient = np.zeros_like(dense)
+    def fit(self, work: Work, logits: Array | None = None) -> tuple[float, Array, Array]:
+        """The fused step, on top of other `logits` if given: (mean loss, whole logits, each row's derivative)."""
+        found, dense, labels = work.bags["linear"], work.parameters["dense"], work.labels
+        logits, slopes = np.zeros_like(labels) if logits is None else logits, np.empty_like(labels)
         is_factor = np.ones(found.vectors.shape[1], np.float32)
-        is_factor[0] = 0
+        is_factor[0] = work.gradients["dense"][:] = 0
         loss = _step(
-            found.vectors, found.inverse, found.weights, found.offsets, found.per_row, values, dense,
-            self.bias.item(), np.ascontiguousarray(batch.labels[rows, 0]), scale, is_factor,
+            found.vectors, found.inverse, found.weights, found.offsets, found.per_row,
+            work.dense(self.fields.dense_columns), dense, work.parameters["bias"][0], labels, work.scale, is_factor,
             np.empty((found.per_row + len(dense) + 1, len(is_factor)), np.float32),
-            logits, slopes, found.gradient, dense_gradient,
+            logits, slopes, found.gradient, work.gradients["dense"],
         )  # fmt: skip
-        gradients = {"bias": slopes.sum(keepdims=True), "dense": dense_gradient}
-        return FusedStep(loss / len(logits), {"logit": logits}, gradients)
+        work.gradients["bias"][0] = slopes.sum()
+        return loss / len(logits), logits, slopes
 
-
-@helper
-def _softplus(x: float) -> float:
-    return max(x, 0.0) + math.log1p(math.exp(-abs(x)))
+    def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
+        loss, logits, _ = self.fit(work)
+        return loss, {"logit": logits}
 
 
 @kernel
@@ -76,14 +75,14 @@ def _step(
     labels: F32, scale: float, is_factor: F32, fields: F32x2,
     logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
 ) -> float:  # fmt: skip
-    """Score each row and add its gradients; returns the summed log loss. A vector is [weight, factors].
+    """Add each row's score to `logits`, and add its gradients; returns the summed log loss.
 
-    `fields` is scratch space for one row's pooled fields, and after them their sum.
+    A vector is [weight, factors]. `fields` is scratch space for one row's pooled fields, and after them their sum.
     """
     wide, (columns, width) = vectors.shape[1], dense.shape
     sums, loss = (bags + columns) * wide, 0.0
     for row in range(labels.size):
-        logit = bias
+        logit = bias + logits[row]
         for d in range(0, width, LANES):
             summed = pairs = splat(0)
             for bag in range(bags):
@@ -99,7 +98,7 @@ def _step(
             store(fields, sums + d, LANES, summed)
             factor = load(is_factor, d, LANES)
             logit += total(pairs * factor + summed * (1 - factor))
-        softplus = _softplus(logit)
+        softplus = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
         loss += softplus - labels[row] * logit
         logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale
 

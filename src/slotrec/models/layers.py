@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from slotrec.models.arithmetic import current_arithmetic
-from slotrec.models.tuned import Pairwise, ReluStack
+from slotrec.models.tuned import LinearStack, Pairwise, ReluStack
 
 Activation = Literal["relu", "tanh", "sigmoid", "gelu", "silu"]
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU, "silu": nn.SiLU}
@@ -58,10 +58,13 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.tuned and x.dim() == 2 and _tunable(x):
-            parameters = list(self.linears.parameters())
+            arithmetic = current_arithmetic()
+            parameters = [tensor for linear in self.linears for tensor in (linear.weight, linear.bias)]
+            if arithmetic.kernels:
+                return LinearStack.apply(arithmetic.bf16, self.dropout, x, *parameters, self.out.weight, self.out.bias)
             at_once = 2 if self.training and self.dropout.rate else len(parameters)
             for first in range(0, len(parameters), at_once):
-                x = self.dropout(ReluStack.apply(current_arithmetic(), x, *parameters[first : first + at_once]))
+                x = self.dropout(ReluStack.apply(arithmetic, x, *parameters[first : first + at_once]))
         else:
             for linear, norm in zip(self.linears, self.norms, strict=True):
                 x = self.dropout(self.activation(norm(linear(x))))

@@ -4,14 +4,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from slotrec.core.kernels import F32, F32x2, F32x3, kernel
 from slotrec.core.simd import LANES, load, splat, store, total, where_positive
 from slotrec.models.arithmetic import Arithmetic
+from slotrec.models.linear import Stack
+
+
+class LinearStack(torch.autograd.Function):
+    """A whole MLP on slotrec's own products: see `Stack`."""
+
+    @staticmethod
+    def forward(ctx: Any, bf16: bool, dropout: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        rows, *arrays = (tensor.detach().contiguous().numpy() for tensor in (x, *parameters))
+        rate = dropout.rate if dropout.training else 0
+        drop = (lambda hidden: dropout(torch.from_numpy(hidden)).numpy()) if rate else None
+        ctx.stack = Stack(rows, arrays, bf16, drop, 1 / (1 - rate))
+        ctx.save_for_backward(x, *parameters)
+        return torch.from_numpy(ctx.stack.out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *flowing: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [torch.empty(parameter.shape) for parameter in ctx.saved_tensors[1:]]
+        below = ctx.stack.backward(flowing[0].contiguous().numpy(), [gradient.numpy() for gradient in gradients])
+        return None, None, torch.from_numpy(below), *gradients
 
 
 class ReluStack(torch.autograd.Function):
-    """relu(x @ weight.T + bias) for each (weight, bias) in turn, with one pass over each activation each way."""
+    """relu(x @ weight.T + bias) for each (weight, bias) in turn, on a library's products."""
 
     @staticmethod
     def forward(ctx: Any, arithmetic: Arithmetic, x: Tensor, *parameters: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class Compute:
     threads: int = 1
     precision: str = "fp32"
     library: str = "default"
+    kernels: bool = False
 
     @classmethod
     def choose(cls, runner: Runner, phase: Phase) -> Self:
@@ -39,7 +40,11 @@ class Compute:
             precision = "bf16" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
         # On AMD's processors torch's default float32 library, MKL, runs at less than half of oneDNN's speed.
         onednn = "AMD" in str(cpu.get("cpu_name")) and torch.backends.mkldnn.is_available()
-        return cls("cpu", threads, precision, "onednn" if onednn else "default")
+        # The MLP kernels are cut to AVX-512's registers, and cannot match AMX's tiles.
+        kernels = bool(cpu.get("avx512_f")) and (
+            precision == "fp32" or bool(cpu.get("avx512_bf16") and not cpu.get("amx_bf16"))
+        )
+        return cls("cpu", threads, precision, "onednn" if onednn else "default", kernels)
 
 
 def usable_cores() -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from slotrec.core.simd import LANES, padded
+from slotrec.metrics.base import Arrays
 from slotrec.tables import Rule, update_flat
 from slotrec.training.compute import share
 
@@ -23,6 +24,7 @@ class DenseOptimizer:
         self.values = torch.zeros(1 + len(states), size, device=device)
         self._gradients = torch.zeros(0, size, device=device)
         self._slots: list[list[Tensor]] = []
+        self._arrays: dict[int, tuple[Arrays, Arrays]] = {}
         for parameter, span in zip(self.parameters, self._spans, strict=True):
             parameter.data = self.values[0, span].view_as(parameter).copy_(parameter.data)
 
@@ -39,6 +41,16 @@ class DenseOptimizer:
                 [row[span].view_as(parameter) for parameter, span in zip(self.parameters, self._spans, strict=True)]
                 for row in self._gradients
             ]
+            self._arrays.clear()
+
+    def arrays(self, lane: int) -> tuple[Arrays, Arrays]:
+        """NumPy views, by name, of the parameters and of one lane's gradients."""
+        if lane not in self._arrays:
+            self._arrays[lane] = self._by_name(self.parameters), self._by_name(self._slots[lane])
+        return self._arrays[lane]
+
+    def _by_name(self, tensors: Sequence[Tensor]) -> Arrays:
+        return {name: tensor.detach().numpy() for name, tensor in zip(self.names, tensors, strict=True)}
 
     def accept(self, lane: int, gradients: Sequence[Tensor | None]) -> None:
         """Take one lane's gradients, in the order of `parameters`."""

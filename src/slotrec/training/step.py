@@ -20,9 +20,9 @@ from slotrec.core import Bags, Batch, ConfigError, TrainingError
 from slotrec.core.kernels import aligned_empty
 from slotrec.core.wording import quote
 from slotrec.metrics.base import Arrays
-from slotrec.models import Inputs, Model, Outputs
+from slotrec.models import MLP, Inputs, Model, Outputs
 from slotrec.models.arithmetic import Arithmetic
-from slotrec.models.base import FusedModel
+from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Looked
 from slotrec.tables import Lookup, Pulled, plan_lookup, pool, spread
 from slotrec.tables.lookup import check_vocabulary
@@ -61,7 +61,11 @@ class Stepper:
         self.training, self._summed_loss = training, summed_loss
         on_cpu = network.device.type == "cpu"
         self._row_wise = on_cpu and _is_row_wise(self._model)
-        self._fused = on_cpu and training and isinstance(self._model, FusedModel) and self._model.fusable
+        self._kernels = compute.kernels and (self._row_wise or compute.threads == 1)
+        self._fused = on_cpu and training and isinstance(self._model, FusedModel) and self._model.fusable(self._kernels)
+        # Without an MLP a fused step is no more work than reading its rows, which gets half of the cores.
+        shallow = self._fused and not any(isinstance(layer, MLP) for layer in self._model.modules())
+        self._most_lanes = max(compute.threads // (2 if shallow else 1), 1) if self._row_wise else 1
         self._lanes: Lanes
         self.table_seconds = 0.0
 
@@ -84,7 +88,7 @@ class Stepper:
     def step(self, prepared: Prepared, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         """The batch's mean loss and outputs; in training, from before the update."""
         network, size = self._network, len(prepared.batch)
-        lanes = max(min(self.compute.threads, size // _LEAST_ROWS_A_LANE), 1) if self._row_wise else 1
+        lanes = max(min(self._most_lanes, size // _LEAST_ROWS_A_LANE), 1)
         loss_scale = 1.0 if self._summed_loss else 1 / size
         with self._on_tables():
             pulls = [
@@ -146,9 +150,10 @@ class Stepper:
         network = self._network
         assert isinstance(self._model, FusedModel)
         by_name = {name: found for table, found in zip(network.tables, bags, strict=True) for name in table.group.specs}
-        loss, outputs, gradients = self._model.fused_step(by_name, prepared.batch, rows, loss_scale)
-        network.dense.accept(lane, [torch.from_numpy(gradients[name]) for name in network.dense.names])
-        return loss, outputs
+        bf16 = self.compute.precision == "bf16"
+        return self._model.fused_step(
+            Work(by_name, prepared.batch, rows, loss_scale, bf16, *network.dense.arrays(lane))
+        )
 
     def _run_model(
         self, prepared: Prepared, bags: list[Bags], rows: slice, lane: int, loss_scale: float
@@ -226,7 +231,7 @@ class Stepper:
                 torch.default_generator if device.index is None else torch.cuda.default_generators[device.index]
             ).manual_seed(shared)
         bf16 = self.training and compute.precision == "bf16"
-        return Arithmetic(bf16, compute.library == "onednn" and not bf16, own, compute.device)
+        return Arithmetic(bf16, compute.library == "onednn" and not bf16, own, compute.device, self._kernels)
 
     @contextmanager
     def _on_tables(self, lane: int = 0) -> Iterator[None]:

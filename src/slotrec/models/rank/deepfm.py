@@ -1,10 +1,13 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from slotrec.core import Schema
 from slotrec.models.fields import DeepOptions
+from slotrec.models.fused import Deep, Work
 from slotrec.models.inputs import Inputs
+from slotrec.models.linear import Array
 from slotrec.models.rank.fm import FM
 
 
@@ -21,3 +24,9 @@ class DeepFM(FM):
 
     def forward(self, inputs: Inputs) -> Tensor:
         return super().forward(inputs) + self.deep(self.fields.flat(inputs.fields("factors"), inputs)).squeeze(1)
+
+    def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
+        deep = Deep(work, "deep", self.fields, "factors", slice(1, 1 + self.tables["factors"].dim))
+        loss, logits, slopes = self.fit(work, deep.logits)
+        deep.backward(slopes)
+        return loss, {"logit": logits}

@@ -1,14 +1,16 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from slotrec.core import Schema
-from slotrec.models.base import Model
 from slotrec.models.fields import DeepOptions, FieldOptions, Fields, Size
+from slotrec.models.fused import Deep, FusedModel, Work, log_loss
 from slotrec.models.inputs import Inputs
+from slotrec.models.linear import Array
 
 
-class DNN(Model):
+class DNN(FusedModel):
     """An MLP on the fields' embeddings and the dense values."""
 
     @dataclass(frozen=True, kw_only=True)
@@ -25,3 +27,9 @@ class DNN(Model):
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.deep(self.fields.flat(inputs.fields("embedding"), inputs)).squeeze(1)
+
+    def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
+        deep = Deep(work, "deep", self.fields, "embedding", slice(0, self.tables["embedding"].dim))
+        loss, slopes = log_loss(deep.logits, work.labels, work.scale)
+        deep.backward(slopes)
+        return loss, {"logit": deep.logits}

@@ -1,0 +1,214 @@
+"""Linear layers whose forward and backward are one kernel each, on one thread.
+
+A library's products are as fast, but every cast, bias, ReLU and transposition around them is one
+more pass over memory and one more wait for the GIL. Here those ride along with the products.
+
+An operand is a run of 32-bit words: a float32 each or, with `bf16`, the bfloat16 values k and
+k + 16 of each 32 along the summed axis. A packed operand is strips of [depth + 1, LANES] words,
+whose spare line keeps the strips from competing for one cache set. Sums are always float32.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core.kernels import F32, F32x2, aligned_empty, helper, kernel, subroutine
+from slotrec.core.simd import (
+    LANES,
+    TILE_ROWS,
+    TILE_VECTORS,
+    load,
+    multiply_tile,
+    padded,
+    pair_bf16,
+    peek,
+    poke,
+    splat,
+    store,
+    where_positive,
+)
+
+Array = NDArray[np.float32]
+
+_TILE = TILE_ROWS * TILE_VECTORS * LANES  # the scratch space starts with the tile
+_BLOCK = 96 << 10  # words of the right operand that are to stay in the level 2 cache
+_PLAIN, _BIAS, _BIAS_RELU, _MASK = range(4)  # what is done to a product on its way out
+_ONE = cast(float, np.float32(1))  # a float64 would have `_product` compiled a second time
+
+_own = threading.local()
+
+
+class Stack:
+    """One pass through layers given as weight, bias, weight, ... A ReLU follows all but the last, which is float32.
+
+    `dropout` acts after each ReLU, and multiplies what it keeps by `gain`. A `transient` pass lives in
+    the thread's own memory until the next one, and its `backward` writes over x and so can run only once.
+    """
+
+    def __init__(
+        self, x: Array, parameters: Sequence[Array], bf16: bool,
+        dropout: Callable[[Array], Array] | None = None, gain: float = 1.0, transient: bool = False,
+    ) -> None:  # fmt: skip
+        self._gain, self._transient = gain, transient
+        self._layers: list[tuple[Array, Array, bool]] = []
+        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+            if x.shape[1:] != weight.shape[1:] or bias.shape != weight.shape[:1]:
+                raise ValueError(f"a layer of {weight.shape[1]} inputs was given rows of {x.shape[1]} values")
+            hidden = 2 * len(self._layers) + 2 < len(parameters)
+            self._layers.append((x, weight, bf16 and hidden))
+            shape = len(x), len(weight)
+            out = recycled(f"layer {len(self._layers)}", *shape) if transient and hidden else aligned_empty(*shape)
+            _forward(x, weight, bias.reshape(1, -1), hidden, bf16 and hidden, _scratch(x, weight), out)
+            x = dropout(out) if dropout and hidden else out
+        self.out = x
+
+    def backward(self, flowing: Array, gradients: Sequence[Array]) -> Array:
+        """From the gradient of `out`, write those of the parameters and return that of x."""
+        for number, (x, weight, bf16) in reversed(list(enumerate(self._layers))):
+            own, below = gradients[2 * number : 2 * number + 2], x if self._transient else aligned_empty(*x.shape)
+            if (flowing.shape, own[0].shape, own[1].size) != ((len(x), len(weight)), weight.shape, len(weight)):
+                raise ValueError("the gradients do not fit the layer")
+            _backward(flowing, x, weight, self._gain if number else 0, bf16, _scratch(x, weight), below, *own)
+            flowing = below
+        return flowing
+
+
+def recycled(key: str, *shape: int) -> Array:
+    """An uninitialised array in the memory that this thread was last given for `key`."""
+    held, size = vars(_own), math.prod(shape)
+    if key not in held or held[key].size < size:
+        held[key] = aligned_empty(size)
+    return held[key][:size].reshape(shape)
+
+
+def _scratch(x: Array, weight: Array) -> Array:
+    """Room for a packed copy of each of the layer's three matrices and a second of the weight."""
+    rows, outputs, inputs = (padded(size) + LANES for size in (len(x), *weight.shape))
+    return recycled("scratch", _TILE + rows * (inputs + outputs) + 2 * outputs * inputs)
+
+
+@helper
+def _words(size: int, bf16: bool) -> int:
+    return (size + 2 * LANES - 1) // (2 * LANES) * LANES if bf16 else size
+
+
+@subroutine
+def _pair_columns(source: F32x2, scratch: F32, at: int) -> int:
+    """Write `source` as rows of bfloat16 words. Like the two below, returns the end of what it wrote."""
+    rows, width = source.shape
+    for row in range(rows):
+        for d in range(0, width, 2 * LANES):
+            high = load(source, row * width + min(d + LANES, width), width - d - LANES)
+            store(scratch, at, LANES, pair_bf16(load(source, row * width + d, width - d), high))
+            at += LANES
+    return at
+
+
+@subroutine
+def _pack(source: F32x2, bf16: bool, scratch: F32, at: int) -> int:
+    """Pack `source` for a sum over its rows."""
+    rows, width = source.shape
+    depth = _words(rows, bf16)
+    for k in range(depth):
+        low = k + (k & -LANES) if bf16 else k
+        for d in range(0, width, LANES):
+            words = load(source, min(low, rows - 1) * width + d, width - d if low < rows else 0)
+            if bf16:
+                high = load(source, min(low + LANES, rows - 1) * width + d, width - d if low + LANES < rows else 0)
+                words = pair_bf16(words, high)
+            store(scratch, at + d * (depth + 1) + k * LANES, LANES, words)
+    return at + (width + LANES - 1) // LANES * LANES * (depth + 1)
+
+
+@subroutine
+def _pack_transposed(source: F32x2, bf16: bool, scratch: F32, at: int) -> int:
+    """Pack `source` for a sum over its columns."""
+    rows, depth = source.shape[0], _words(source.shape[1], bf16)
+    end = at + (rows + LANES - 1) // LANES * LANES * (depth + 1)
+    if bf16:
+        _pair_columns(source, scratch, end)
+    for first in range(0, rows, LANES):
+        for k in range(depth):
+            for lane in range(LANES):
+                place = min(first + lane, rows - 1) * depth + k
+                word = peek(scratch, end + place) if bf16 else peek(source, place)
+                poke(scratch, at + first * (depth + 1) + k * LANES + lane, word)
+    return end
+
+
+@subroutine
+def _product(
+    given: F32x2, left: int, packed: bool, right: int, depth: int, bf16: bool, scratch: F32,
+    finish: int, extra: F32x2, gain: float, out: F32x2,
+) -> None:  # fmt: skip
+    """Fill `out`. The right operand is packed in scratch[right:]; the left is `given` if `left` is negative.
+
+    Otherwise it is in scratch[left:], `packed` or as rows. `extra` is the bias, or the values that mask.
+    """
+    rows, width = out.shape
+    span = TILE_VECTORS * LANES
+    block = max(_BLOCK // (depth * span), 1) * span
+    source = given.reshape(given.size) if left < 0 else scratch
+    row_step, depth_step = (1, LANES) if packed else (depth, 1)
+    for edge in range(0, width, block):
+        for top in range(0, rows, TILE_ROWS):
+            at = max(left, 0) + ((top & -LANES) * (depth + 1) + top % LANES if packed else top * depth)
+            height = min(rows - top, TILE_ROWS)
+            for first in range(edge, min(edge + block, width), span):
+                vectors = min((width - first + LANES - 1) // LANES, TILE_VECTORS)
+                multiply_tile(
+                    source, at, row_step, depth_step, height,
+                    scratch, right + first * (depth + 1), LANES * (depth + 1), vectors, depth, bf16, scratch,
+                )  # fmt: skip
+                for v in range(vectors):
+                    column = first + v * LANES
+                    for r in range(height):
+                        value = load(scratch, r * span + v * LANES, LANES)
+                        place, count = (top + r) * width + column, width - column
+                        if finish == _MASK:
+                            value = where_positive(load(extra, place, count), value * gain, 0)
+                        elif finish != _PLAIN:
+                            value = value + load(extra, column, count)
+                            if finish == _BIAS_RELU:
+                                value = where_positive(0 - value, 0, value)  # a NaN stays a NaN
+                        store(out, place, count, value)
+
+
+@kernel
+def _forward(x: F32x2, weight: F32x2, bias: F32x2, relu: bool, bf16: bool, scratch: F32, out: F32x2) -> None:
+    left = _pack_transposed(weight, bf16, scratch, _TILE)
+    if bf16:
+        _pair_columns(x, scratch, left)
+    finish = _BIAS_RELU if relu else _BIAS
+    _product(x, left if bf16 else -1, False, _TILE, _words(x.shape[1], bf16), bf16, scratch, finish, bias, _ONE, out)
+
+
+@kernel
+def _backward(
+    flowing: F32x2, x: F32x2, weight: F32x2, gain: float, bf16: bool, scratch: F32,
+    x_gradient: F32x2, weight_gradient: F32x2, bias_gradient: F32,
+) -> None:  # fmt: skip
+    """A `gain` other than 0 says that x is that many times a ReLU's output; `x_gradient` is then before the ReLU."""
+    rows, width = flowing.shape
+    for d in range(0, width, LANES):
+        store(bias_gradient, d, width - d, splat(0))
+    for row in range(rows):
+        for d in range(0, width, LANES):
+            summed = load(bias_gradient, d, width - d) + load(flowing, row * width + d, width - d)
+            store(bias_gradient, d, width - d, summed)
+
+    right = _pack(flowing, bf16, scratch, _TILE)
+    _pack(x, bf16, scratch, right)
+    _product(x, _TILE, True, right, _words(rows, bf16), bf16, scratch, _PLAIN, x, _ONE, weight_gradient)
+
+    left = _pack(weight, bf16, scratch, _TILE)
+    if bf16:
+        _pair_columns(flowing, scratch, left)
+    finish = _MASK if gain else _PLAIN
+    _product(
+        flowing, left if bf16 else -1, False, _TILE, _words(width, bf16), bf16, scratch, finish, x, gain, x_gradient
+    )
