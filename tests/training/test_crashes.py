@@ -17,7 +17,7 @@ from slotrec.checkpoint import Checkpoint
 # Once it has claimed its folder, a run kills itself just before its n-th write, rename or deletion, for each n.
 KILLER = """
 import itertools, os, shutil, signal, sys
-import slotrec, slotrec.training
+import slotrec, slotrec.api.models
 from slotrec.core.kernels import load_kernels
 
 load_kernels()

@@ -55,6 +55,10 @@ class MLP(nn.Module):
         self.activation, self.dropout = _ACTIVATIONS[activation](), Dropout(dropout)
         self.out = nn.Linear(sizes[-1], out)
         self.tuned = activation == "relu" and not batch_norm and bool(hidden)
+        # On the small values of fresh embeddings, He's weights and wide biases learn sooner than torch's defaults.
+        for linear in self.linears if self.tuned else ():
+            nn.init.kaiming_uniform_(linear.get_parameter("weight"), nonlinearity="relu")
+            nn.init.uniform_(linear.get_parameter("bias"), -0.25, 0.25)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.tuned and x.dim() == 2 and _tunable(x):
