@@ -1,0 +1,66 @@
+"""The manual names all that is public, and its examples run."""
+
+import dataclasses
+import re
+
+import pytest
+from support import PROJECT, click_lines, refused, write
+
+import slotrec
+from slotrec import metrics, models
+from slotrec.config import job
+from slotrec.models.catalog import BUILT_IN
+
+PAGES = {path.stem: path.read_text() for path in [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]}
+
+
+def code_words(*pages):
+    return {
+        word for page in pages for code in re.findall(r"`[^`\n]+`", PAGES[page]) for word in re.findall(r"\w+", code)
+    }
+
+
+def block(page, language, number=0):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)[number]
+
+
+def test_every_config_key_is_described():
+    keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
+    assert keys - code_words("config", "paddlerec") == set()
+
+
+def test_every_model_and_option_is_described():
+    options = {field.name for model in BUILT_IN.values() for field in dataclasses.fields(model.Config)}
+    assert {*BUILT_IN, *options} - code_words("models") == set()
+
+
+def test_every_public_name_is_listed():
+    fields = (field.name for field in dataclasses.fields(slotrec.Pass))
+    assert {*slotrec.__all__, *models.__all__, *metrics.__all__, *fields} - code_words("api") == set()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    folder = PROJECT if page == "README" else PROJECT / "docs"
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        path = folder / (target or f"{page}.md")
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_examples_run(capsys):
+    write("job.yaml", block("config", "yaml"))
+    write("train.txt", block("data", "text") + click_lines(3000))
+    exec(block("api", "python"))
+    assert 0.5 < float(capsys.readouterr().out) < 1
+    write("tower.py", block("models", "python"))
+    own = {"phase.train.model": "tower.py", "hyper_parameters.optimizer.learning_rate": 0.05, "runner.train.epochs": 8}
+    assert slotrec.run("job.yaml", own)[-1].metrics["auc"] > 0.75
+
+
+def test_a_bad_line_is_reported_as_shown():
+    write("train.txt", "click:1 user:1\nclick:0 user:5 price:nan\n")
+    with refused(slotrec.DataError, block("data", "text", 2).removeprefix("DataError: ").strip()):
+        slotrec.run(write("job.yaml", block("config", "yaml")))
