@@ -102,3 +102,24 @@ def test_any_edit_gives_a_job_or_a_message(at, cut, new):
         assert load(CONFIG[:at] + new + CONFIG[at + cut :]).dataset
     except ConfigError as error:
         assert str(error).startswith("job.yaml")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (f"```yaml\n{CONFIG}```\n", "job.yaml:1: this is not valid YAML"),
+        (f"```yaml\n{CONFIG}```\n", "fence of a Markdown block"),
+        (CONFIG.replace("size: ", "size:\xa0"), r'job.yaml:5: "\xa0" is a space'),
+        (CONFIG.replace("    data", "\xa0\xa0\xa0\xa0data"), r'job.yaml:3: "\xa0" is a space'),
+        (CONFIG.replace("- name", "-\u3000name"), r'job.yaml:2: "\u3000" is a space'),
+    ],
+)
+def test_text_pasted_from_a_page_is_refused_by_its_cause(content, cause):
+    with refused(ConfigError, cause):
+        load(content)
+
+
+def test_a_phase_that_matches_no_dataset_is_given_the_choices():
+    content = CONFIG.replace("phase:", "  - {name: test, data_path: t}\nphase:").replace("{name: train", "{name: trian")
+    with refused(ConfigError, 'job.yaml:8: phase "trian" has no dataset_name', 'Did you mean "train"?'):
+        load(content)

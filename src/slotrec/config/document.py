@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ _TEXT_KEYS = frozenset({
 _NULL, _MERGE, _TIME, _LIST, _MAP = (
     f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "timestamp", "seq", "map")
 )
+# Pasted from a web page: in the indentation, or after a dash or a key.
+_ODD_SPACE = re.compile(r"^ *(?:-|(?:- +)?\w+:)? *([\u00a0\u2000-\u200a\u202f\u3000])", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,9 @@ def parse(text: str, source: str, key: Key = (), *, numbered: bool = True) -> tu
     """The value of a YAML text that stands at `key`, with aliases copied out, and its places."""
     reader = _Reader(Places(source), numbered)
     text = _soften_tabs(text)
+    if odd := _ODD_SPACE.search(text):
+        line = f":{text.count(chr(10), 0, odd.end()) + 1}" if numbered else ""
+        raise ConfigError(f"{source}{line}: {quote(odd[1])} is a space that YAML takes for a letter. Type a plain one.")
     try:
         reader.check_depth(text)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -81,6 +87,8 @@ def parse(text: str, source: str, key: Key = (), *, numbered: bool = True) -> tu
         hint = "Check the indentation, and put quotes around values that start with { or hold a colon and a space."
         if "\t" in line:
             hint = "YAML is indented with spaces: replace the tabs."
+        elif line.lstrip().startswith("```"):
+            hint = "This is the fence of a Markdown block: remove it, and the one that closes it."
         problem = printable(f"this is not valid YAML:{began} {error.problem}.")
         raise ConfigError(f"{reader.place(mark)}: {problem}\n  {printable(line[:160])}\n{hint}") from None
     except yaml.reader.ReaderError as error:

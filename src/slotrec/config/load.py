@@ -35,7 +35,7 @@ def load_job(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Over
     tidy_keys(tree, places)
     tree["workspace"] = _find_workspace(tree.get("workspace"), folder, places)
     tree = _substitute(tree, tree["workspace"])
-    _fill_defaults(tree)
+    _fill_defaults(tree, places)
     job = Job(build_options(Config, tree, places, ()), places, folder, json.loads(json.dumps(tree, default=str)))
     _check_references(job)
     for notice in dict.fromkeys(inactive_notices(job)):
@@ -74,7 +74,7 @@ def _substitute(value: Any, workspace: str, name: str = "") -> Any:
     return value
 
 
-def _fill_defaults(tree: dict[str, Any]) -> None:
+def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
     datasets, phases, runners = tree["dataset"], tree["phase"], tree["runner"]
     tree.setdefault("mode", list(runners))
     first = next(iter(datasets.values()))
@@ -88,6 +88,9 @@ def _fill_defaults(tree: dict[str, Any]) -> None:
             phase.setdefault("model", model)
         if name in datasets or len(datasets) == 1:
             phase.setdefault("dataset_name", name if name in datasets else first["name"])
+        elif "dataset_name" not in phase:
+            problem = f"phase {quote(name)} has no dataset_name, and no dataset has its name. Add one."
+            raise places.error(("phase", name), f"{problem}\n{suggest(name, datasets)}")
     for runner in runners.values():
         runner.setdefault("phases", list(phases))
         if len(runners) == 1 and "trainer_class" not in runner:
