@@ -1,5 +1,6 @@
 """What a phase's `model` means: a built-in name, a Python file, or the path of a PaddleRec model."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -37,7 +38,9 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
     path = next(filter(os.path.isfile, (written, job.folder / written)), None)
     if path and not is_paddle_code(path):
         model = load_model_file(path)
-        return ModelChoice(model.__name__, model)
+        return ModelChoice(
+            model.__name__, model, code=hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+        )
     if choice := stock_model(path or written):
         unused = " The file's own code is not run, so changes made to it have no effect." if path else ""
         notice = "%s: %s is PaddleRec's %s: using the built-in model of that name.%s"

@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import sys
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-from slotrec.core import ConfigError, Pass, TrainingError
-from slotrec.core.wording import count, printable
+from slotrec.core import ConfigError, Pass, SlotrecError, TrainingError
+from slotrec.core.wording import count, pass_title, printable
 
 
 class _ToStandardError(logging.Handler):
@@ -26,7 +27,7 @@ def start_logging() -> None:
 
 
 def print_pass(result: Pass) -> None:
-    title = f"{result.runner}/{result.dataset} epoch {result.epoch}"
+    title = f"{pass_title(result.runner, result.phase, result.dataset)} epoch {result.epoch}"
     title += f" ({result.checkpoint})" if result.checkpoint else ""
     metrics = " ".join(f"{name}={'undefined' if v is None else f'{v:.4f}'}" for name, v in result.metrics.items())
     skipped = f", {result.skipped_rows:,} skipped," if result.skipped_rows else ""
@@ -36,28 +37,40 @@ def print_pass(result: Pass) -> None:
 
 
 class Summary:
-    """Prints each pass. On the way out it writes those that ended to `path`, unless an error came before any."""
+    """Prints each pass, and keeps `path` up with those that have ended, so that it never shows an earlier run's."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
         self._passes: list[Pass] = []
+        self._stream = bool(path and path.exists() and not path.is_file())  # such as /dev/stdout: written once
 
     def __enter__(self) -> Self:
-        path = self._path
-        if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-            raise ConfigError(
-                f"--summary {printable(str(path))}: cannot be written. Name a file in a folder that exists."
-            )
+        if path := self._path:
+            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise self._error(ConfigError, "cannot be written. Name a file in a folder that exists")
+            if path.is_file() and path.suffix.lower() != ".json":
+                with path.open("rb") as file:
+                    if file.read(1) not in (b"", b"{"):
+                        raise self._error(ConfigError, "this file exists and is not a summary. Name another")
+        self._write()
         return self
 
     def __call__(self, result: Pass) -> None:
         self._passes.append(result)
         print_pass(result)
+        with suppress(TrainingError):  # the run goes on, and its end tries again
+            self._write()
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._path and (self._passes or not error):
+        with suppress(TrainingError) if error else nullcontext():
+            self._write(last=True)
+
+    def _write(self, last: bool = False) -> None:
+        if self._path and (last or not self._stream):
             try:
                 self._path.write_text(json.dumps({"passes": list(map(asdict, self._passes))}, indent=1) + "\n")
             except OSError as failure:
-                if not error:
-                    raise TrainingError(f"--summary {printable(str(self._path))}: {failure.strerror}.") from None
+                raise self._error(TrainingError, str(failure.strerror)) from None
+
+    def _error(self, kind: type[SlotrecError], problem: str) -> SlotrecError:
+        return kind(f"--summary {printable(str(self._path))}: {problem}.")

@@ -27,10 +27,22 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def pass_title(runner: str, phase: str, dataset: str) -> str:
+    """Names the phase only where the others do not tell it."""
+    return "/".join((runner, dataset) if phase in (runner, dataset) else (runner, phase, dataset))
+
+
 def nearest(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
     found = difflib.get_close_matches(name.lower()[:_LONGEST_NAME], by_lower, n=1, cutoff=cutoff)
-    return by_lower[found[0]] if found else None
+    short = (full for full in by_lower if "_" in full and name.lower() in _short_forms(full))
+    return by_lower.get(found[0] if found else next(short, ""))
+
+
+def _short_forms(name: str) -> tuple[str, str]:
+    """As people write "dropout" for "dropout_rate", and "lr" for "learning_rate"."""
+    words = name.split("_")
+    return words[0], "".join(word[:1] for word in words)
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -3,11 +3,12 @@
 from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
 from slotrec.models.base import Model, Outputs, RetrievalModel
 from slotrec.models.inputs import Inputs, Sequence
-from slotrec.models.layers import MLP, Dropout, pairwise
+from slotrec.models.layers import MLP, BatchNorm, Dropout, pairwise
 
 __all__ = [
     "MLP",
     "Batch",
+    "BatchNorm",
     "Dropout",
     "Inputs",
     "Model",

@@ -1,6 +1,7 @@
 """All that defines a network apart from its weights. A checkpoint stores it."""
 
 import dataclasses
+import logging
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,17 +15,23 @@ from slotrec.core import CheckpointError, ConfigError, Schema, TableSpec
 from slotrec.core.wording import quote
 from slotrec.models import Model
 
+log = logging.getLogger("slotrec")
+
 _torch_generator = threading.Lock()
 
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """A model class, with the defaults that follow from how the config named it."""
+    """A model class, with the defaults that follow from how the config named it.
+
+    code: a digest of the file that defines it, if it is a user's.
+    """
 
     name: str
     model: type[Model]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     loss_reduction: Literal["mean", "sum"] = "mean"
+    code: str | None = None
 
     def __post_init__(self) -> None:
         if not dataclasses.is_dataclass(self.model.Config):
@@ -33,6 +40,9 @@ class ModelChoice:
             )
         if self.model.forward is Model.forward:
             raise ConfigError(f"model {quote(self.name)} has no forward(self, inputs). Add one.")
+
+    def is_same_model(self, other: Self) -> bool:
+        return (self.name, self.code) == (other.name, other.code)
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,13 @@ class Blueprint:
         if not all(isinstance(name, str) and isinstance(spec, TableSpec) for name, spec in model.tables.items()):
             raise ConfigError(f"the tables of model {quote(self.choice.name)} must map names to TableSpec.")
         return model
+
+    def report_changed_code(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.manifest.get("model_code") not in (None, self.choice.code):
+            warning = (
+                "%s was trained with another version of the file of model %s. Check that the mathematics is the same."
+            )
+            log.warning(warning, checkpoint, quote(self.choice.name))
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -132,6 +132,7 @@ class Fit:
                 "time": state.time,
                 "plateau": asdict(self._plateau),
                 "data": self._task.source.fingerprint,
+                "validation_data": self._task.validation and self._task.validation.fingerprint,
             },
             "settings": self._settings(),
             "compute": asdict(self._compute),
@@ -179,6 +180,15 @@ class Fit:
         self._network.load(checkpoint)
         self._reuse(Compute(**stored["compute"]))
         self.epoch, self.step, self._plateau = progress["epoch"], progress["step"], Plateau(**progress["plateau"])
+        self._plateau.apply_patience(runner.validation)
+        if self.epoch > runner.epochs:
+            log.warning("epochs is %d, but the run has already trained %d. Those are kept.", runner.epochs, self.epoch)
+        validation = self._task.validation
+        if validation and progress.get("validation_data") not in (None, validation.fingerprint):
+            warning = (
+                "the files of dataset %s have changed since %s was saved: the best epoch so far was chosen on others."
+            )
+            log.warning(warning, quote(validation.name), checkpoint)
         position = Position.from_json(progress["position"])
         self._pass = PassState(self._pass.scores, progress["batches"], position, progress["seconds"], progress["time"])
         if progress["batches"]:

@@ -38,7 +38,7 @@ def run_pass(
     """Go on from `state` to the end of the data. The time spent in `after_step` is not counted."""
     threads = stepper.compute.threads
     reading = source.read(order, state.position, threads)
-    title = f"{task.runner.name}/{source.name} epoch {epoch}"
+    title = f"{task.title(source.name)} epoch {epoch}"
 
     def prepared(first: int) -> Iterator[tuple[Prepared, Position]]:
         with closing(iter(reading)) as batches:

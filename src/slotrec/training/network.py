@@ -45,7 +45,12 @@ class Network:
             for name, spec in table.group.specs.items()
         }
         optimizers = {"dense": self.dense_rule.kind, "tables": self.table_rule.kind, "updates": self.updates}
-        return {"network": self.blueprint.to_json(), "tables": tables, "optimizers": optimizers}
+        return {
+            "network": self.blueprint.to_json(),
+            "model_code": self.blueprint.choice.code,
+            "tables": tables,
+            "optimizers": optimizers,
+        }
 
     def parts(self) -> Iterator[tuple[str, Arrays]]:
         yield "dense", {name: value.cpu().numpy() for name, value in self.model.state_dict().items()}
@@ -56,6 +61,7 @@ class Network:
         """Take the checkpoint's weights. Returns whether its optimisers are ours, and so their states came too."""
         dense = {name: torch.from_numpy(array.copy()) for name, array in checkpoint.read("dense").items()}
         self._check_fit(checkpoint, {name: list(value.shape) for name, value in dense.items()})
+        self.blueprint.report_changed_code(checkpoint)
         self.model.load_state_dict(dense)
         stored = checkpoint.manifest["optimizers"]
         alike = (stored["dense"], stored["tables"]) == (self.dense_rule.kind, self.table_rule.kind)

@@ -11,13 +11,14 @@ from pathlib import Path
 from slotrec.checkpoint import BEST, Checkpoint, Shelf, find_checkpoints
 from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
 from slotrec.core import CheckpointError, ConfigError
-from slotrec.core.wording import listing, printable, quote, suggest
+from slotrec.core.wording import listing, pass_title, printable, quote, suggest
 from slotrec.data import Source
 from slotrec.models import Model
 from slotrec.tables import group_tables
 from slotrec.training.blueprint import Blueprint, ModelChoice, differences
 from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
+from slotrec.training.plateau import usual_goal
 from slotrec.training.scores import Scores
 
 log = logging.getLogger("slotrec")
@@ -41,6 +42,9 @@ class Task:
     origin: "Path | Task | None"
     resumes: bool
     started: int
+
+    def title(self, dataset: str) -> str:
+        return pass_title(self.runner.name, self.phase.name, dataset)
 
     def saves_epoch(self, epoch: int) -> bool:
         return (epoch + 1) % (self.runner.save_checkpoint_interval or 1) == 0 or epoch + 1 == self.runner.epochs
@@ -147,7 +151,7 @@ def _origin(
     if not runner.init_model_path:
         if runner.trains:
             return None, None
-        makers = [task for task in earlier if task.shelf.epochs and task.blueprint.choice.name == choice.name]
+        makers = [task for task in earlier if task.shelf.epochs and task.blueprint.choice.is_same_model(choice)]
         if not makers:
             raise job.places.error(
                 key,
@@ -155,6 +159,13 @@ def _origin(
                 "Set its init_model_path, or the save_checkpoint_path of a train runner before it.",
             )
         maker = next((task for task in reversed(makers) if task.phase.name == phase.name), makers[-1])
+        if maker.phase.dataset_name == phase.dataset_name:
+            log.warning(
+                "%s: runner %s scores dataset %s with a model that phase %s trains on those same rows. "
+                "If that is not meant, give runner %s its phases.",
+                job.places.of("runner", runner.name), quote(runner.name), quote(phase.dataset_name),
+                quote(maker.phase.name), quote(maker.runner.name),
+            )  # fmt: skip
         return maker, maker.blueprint
 
     written = Path(runner.init_model_path)
@@ -162,8 +173,8 @@ def _origin(
     for path in options:
         for maker in reversed(earlier):
             if maker.will_create(path):
-                if maker.blueprint.choice.name != choice.name:
-                    problem = f"this will hold model {quote(maker.blueprint.choice.name)}, not {quote(choice.name)}."
+                if not maker.blueprint.choice.is_same_model(choice):
+                    problem = f"this will hold model {quote(maker.phase.model)}, not {quote(phase.model)}."
                     raise job.places.error(key, f"{problem} Correct the model of phase {quote(phase.name)}.")
                 return path, maker.blueprint
     for maker in earlier:
@@ -213,4 +224,9 @@ def _check_watched_metric(job: Job, runner: Runner, model: Model) -> None:
         raise job.places.error(
             ("runner", runner.name, "validation", "metric"),
             f"there is no metric {quote(name)}.\n{suggest(name, names)}",
+        )
+    if not (runner.validation.goal or usual_goal(watched := runner.validation.metric or names[0])):
+        raise job.places.error(
+            ("runner", runner.name, "validation"),
+            f"it is not known whether more {quote(watched)} is better. Add goal: max, or goal: min.",
         )

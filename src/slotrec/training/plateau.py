@@ -9,7 +9,11 @@ from slotrec.config import Validation
 
 log = logging.getLogger("slotrec")
 
-_LOWER_IS_BETTER = re.compile(r"loss|error|mae|mse")
+_GOALS = {"min": "loss|error|mae|mse|nll|entropy|perplexity", "max": "auc|accuracy|recall|precision|f1|ndcg|mrr|hit"}
+
+
+def usual_goal(metric: str) -> str | None:
+    return next((goal for goal, names in _GOALS.items() if re.search(names, metric)), None)
 
 
 @dataclass
@@ -29,19 +33,21 @@ class Plateau:
         if value is None:
             log.warning("The validation %s is undefined, so the latest epoch counts as the best.", name)
             return True
-        sign = -1 if rules.goal == "min" or (rules.goal is None and _LOWER_IS_BETTER.search(name)) else 1
+        sign = -1 if (rules.goal or usual_goal(name)) == "min" else 1
         if self.best is None or sign * (value - self.best) > rules.min_delta:
             self.best, self.best_epoch, self.stale = value, epoch, 0
             return True
         self.stale += 1
-        if rules.patience is not None and self.stale >= rules.patience:
-            self.stopped = True
+        self.apply_patience(rules)
+        if self.stopped:
             log.info("Stopping early: the best validation %s, %.4f, was at epoch %d.", name, self.best, self.best_epoch)
-        elif self.stale % rules.decay_patience == 0 and learning_rate:
+        if self.stale % rules.decay_patience == 0 and learning_rate:
             scale = max(self.rate_scale * rules.decay_factor, rules.min_learning_rate / learning_rate)
             if scale < self.rate_scale:
                 self.rate_scale = scale
-                log.info(
-                    "The validation %s did not improve: the learning rate is now %.3g.", name, scale * learning_rate
-                )
+                notice = "The validation %s did not improve: the learning rate is now %.3g."
+                log.log(logging.DEBUG if self.stopped else logging.INFO, notice, name, scale * learning_rate)
         return False
+
+    def apply_patience(self, rules: Validation | None) -> None:
+        self.stopped = rules is not None and rules.patience is not None and self.stale >= rules.patience

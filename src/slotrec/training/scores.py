@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from slotrec.core import Batch
+from slotrec.core import Batch, ConfigError
+from slotrec.core.wording import listing, quote
 from slotrec.metrics.base import Arrays
 from slotrec.models import Model
 
@@ -19,7 +20,15 @@ class Scores:
         self.rows += len(batch)
         self.loss_sum += loss * len(batch)
         for metric in self._metrics:
-            metric.update(outputs, batch)
+            try:
+                metric.update(outputs, batch)
+            except KeyError as error:
+                if (name := error.args[0]) not in vars(metric).values() or name in outputs:
+                    raise
+                raise ConfigError(
+                    f"the metric {type(metric).__name__} reads the output {quote(name)}, and the model returns "
+                    f"{listing(outputs)}.\nReturn it from forward(), or give the model metrics() for what it returns."
+                ) from None
 
     def result(self) -> dict[str, float | None]:
         values = {name: value for metric in self._metrics for name, value in metric.result().items()}

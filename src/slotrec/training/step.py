@@ -162,7 +162,7 @@ class Stepper:
             inputs, leaves = self._inputs(prepared, bags, rows)
         with torch.set_grad_enabled(self.training):
             with self._arithmetic(prepared.key, lane).active():
-                outputs = _named_outputs(self._model(inputs))
+                outputs = _named_outputs(self._forward(inputs))
             loss = self._loss(outputs, inputs)
         if self.training:
             parameters = self._network.dense.parameters
@@ -178,6 +178,17 @@ class Stepper:
                     elif gradient is not None:
                         spread(leaf.bags, leaf.columns, gradient.cpu().numpy())
         return loss.item(), {name: value.detach().cpu().numpy() for name, value in outputs.items()}
+
+    def _forward(self, inputs: Inputs) -> Any:
+        try:
+            return self._model(inputs)
+        except ValueError as error:
+            if len(inputs) > 1 or "more than 1 value per channel" not in str(error):
+                raise
+            raise ConfigError(
+                "torch's batch norm cannot train on a batch of one row.\n"
+                "Use slotrec.models.BatchNorm, which can, or set drop_last: true on the dataset."
+            ) from None
 
     def _loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
         name = quote(self._network.blueprint.choice.name)
