@@ -89,12 +89,12 @@ def same_weights(one, other):
 
 
 def source_of(content=None, schema=SCHEMA, *, path="part", batch_size=4, max_bad_rows=0, cache=False,
-              split_bytes=1 << 16, **layout):  # fmt: skip
+              split_bytes=1 << 16, converter=None, **layout):  # fmt: skip
     if content is not None:
         write(path, content)
     return Source(
         "data", list_files([path], "job.yaml:1"), Layout(schema=schema, **layout),
-        batch_size=batch_size, max_bad_rows=max_bad_rows, cache=cache, split_bytes=split_bytes,
+        batch_size=batch_size, max_bad_rows=max_bad_rows, cache=cache, split_bytes=split_bytes, converter=converter,
     )  # fmt: skip
 
 

@@ -26,7 +26,7 @@ def block(page, language, number=0):
 
 def test_every_config_key_is_described():
     keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
-    assert keys - code_words("config", "paddlerec") == set()
+    assert keys - code_words("config", "migrating", "readers", "fine-tuning", "daily") == set()
 
 
 def test_every_model_and_option_is_described():
@@ -58,6 +58,25 @@ def test_the_examples_run(capsys):
     write("tower.py", block("models", "python"))
     own = {"phase.train.model": "tower.py", "hyper_parameters.optimizer.learning_rate": 0.05, "runner.train.epochs": 8}
     assert slotrec.run("job.yaml", own)[-1].metrics["auc"] > 0.75
+
+
+def test_the_ported_model_trains():
+    write("job.yaml", block("config", "yaml"))
+    write("train.txt", click_lines(3000))
+    write("ported.py", block("migrating", "python"))
+    keys = {
+        "phase.train.model": "ported.py",
+        "hyper_parameters.optimizer.learning_rate": 0.05,
+        "runner.train.epochs": 12,
+    }
+    assert slotrec.run("job.yaml", keys)[-1].metrics["auc"] > 0.75
+
+
+def test_the_reader_example_is_read():
+    write("reader.py", block("readers", "python"))
+    write("clicks.tsv", "1\tann\tjazz,folk\t0.5\n0\tbob\trock\t0.25\n")
+    (result,) = slotrec.run(write("job.yaml", block("readers", "yaml") + "phase: [{name: train, model: fm}]"))
+    assert (result.rows, result.metrics["actual_ctr"]) == (2, 0.5)
 
 
 def test_a_bad_line_is_reported_as_shown():

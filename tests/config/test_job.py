@@ -115,7 +115,6 @@ def test_a_key_that_does_not_act_yet_gets_a_notice_only_if_it_would_have(caplog)
     assert not caplog.text
     load("mode=other", new=unused)
     assert "job.yaml:17: class is not supported" in caplog.text
-    assert "job.yaml:17: runner_class_path is not supported" in caplog.text
 
 
 def test_overrides_are_yaml_and_go_by_name():

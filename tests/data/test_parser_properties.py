@@ -11,7 +11,7 @@ from support import as_rows, read
 from slotrec.core import DataError, DenseSlot, Schema
 from slotrec.data import Layout
 from slotrec.data.files import DataFile
-from slotrec.data.splits import _text
+from slotrec.data.splits import text_of
 from slotrec.data.text import TextParser
 
 SLOTS = Schema(("a", "ab", "a_name_of_more_than_16_bytes"), (DenseSlot("d", (2,)),), ("y",))
@@ -104,7 +104,7 @@ def test_a_damaged_line_is_refused_or_read_as_the_plain_parser_reads_it(form, da
                 expected.append(plain_row(line))
             except ValueError:
                 continue
-    text = _text(DataFile("part", 0, None), 0, "\n".join([*damaged, ""]).encode())
+    text = text_of(DataFile("part", 0, None), 0, "\n".join([*damaged, ""]).encode())
     block = TextParser(Layout(schema=schema, format=form)).parse(text, most_bad=100)
     assert as_rows(block.rows) == expected
     assert len(block.bad_lines) == len(damaged) - len(expected)

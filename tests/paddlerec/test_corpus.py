@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-from support import click_job, fault, write
+from support import click_job, fault, refused, write
 
 import slotrec
 from slotrec.config import load_job
+from slotrec.paddlerec.fingerprints import STOCK
+from slotrec.paddlerec.models import fingerprint
 
 
 @fault(3)
@@ -31,7 +33,23 @@ def test_the_structure_of_every_config_is_accepted(shared):
         assert set(job.config.dataset) == set(about["datasets"])
 
 
-def test_a_stock_models_file_is_not_run(caplog):
-    write("rank/fm/model.py", "import paddle.fluid as fluid\nraise SystemExit\n")
+CODE = "import paddle.fluid as fluid\n\ndef net(x):\n    return fluid.layers.fc(x, size=1)\n"
+
+
+def test_a_stock_file_maps_to_the_built_in_however_it_was_saved(monkeypatch, caplog):
+    monkeypatch.setitem(STOCK, "fm", [fingerprint(write("stock.py", CODE))])
+    saved = "\ufeff# mine\n" + CODE.replace("(x, ", "(\n  x,  # input\n  ").replace("    ", "\t")
+    write("rank/fm/model.py", saved.replace("\n", "\r\n"))
     assert slotrec.run(click_job(model="{workspace}/rank/fm/model.py"))[-1].rows == 300
-    assert "changes made to it have no effect" in caplog.text
+    assert "is PaddleRec's fm" in caplog.text
+
+
+@pytest.mark.parametrize(("named", "changed"), [("model.py", "model.py"), ("dygraph_model.py", "net.py")])
+@pytest.mark.parametrize(
+    "code", [CODE.replace("size=1", "size=2"), CODE.replace("    return", "return"), "import paddle\n("]
+)
+def test_changed_paddle_code_is_never_replaced(monkeypatch, named, changed, code):
+    monkeypatch.setitem(STOCK, "fm", [fingerprint(write("stock.py", CODE))])
+    write(f"rank/fm/{changed}", code)
+    with refused(slotrec.ConfigError, f"{changed} differs from PaddleRec's own fm", "model to fm", "migrating.md"):
+        slotrec.run(click_job(model=f"rank/fm/{named}"))

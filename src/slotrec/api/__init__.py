@@ -4,8 +4,17 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from slotrec.config import Overrides, load_job
+from slotrec.config import Job, Overrides, load_job
 from slotrec.core import Pass
+from slotrec.paddlerec.dialects import PaddleRec
+from slotrec.paddlerec.paths import config_file
+
+
+def load(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides | None = None) -> Job:
+    """A config in any dialect."""
+    return load_job(
+        config if isinstance(config, Mapping) else config_file(os.fspath(config)), overrides or (), PaddleRec()
+    )
 
 
 def run(
@@ -22,10 +31,9 @@ def run(
     resume: go on from the last complete checkpoint.
     on_pass: called with each pass as it ends.
     """
-    job = load_job(config, overrides or ())
+    job = load(config, overrides)
 
-    from slotrec.api.models import model_chooser
-    from slotrec.training import Stages, plan_job, run_tasks
+    from slotrec.api.jobs import run_job
 
     passes: list[Pass] = []
 
@@ -34,5 +42,5 @@ def run(
         if on_pass:
             on_pass(result)
 
-    run_tasks(job, plan_job(job, model_chooser(job), resume), Stages(), report)
+    run_job(job, resume, report)
     return passes

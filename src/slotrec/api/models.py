@@ -7,12 +7,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from slotrec.config import Job, Phase
+from slotrec.core import ConfigError
 from slotrec.core.wording import listing, printable, quote, suggest
 from slotrec.models.catalog import BUILT_IN, load_model_file
-from slotrec.paddlerec import is_paddle_code, stock_model
+from slotrec.paddlerec.models import changed_file, is_paddle_code, namesake, stock_model
 from slotrec.training import ModelChoice
 
 log = logging.getLogger("slotrec")
+
+
+class NotBuiltInError(ConfigError):
+    """The job is a sound one of PaddleRec's, so its data can still be checked."""
 
 
 def model_chooser(job: Job) -> Callable[[Phase], ModelChoice]:
@@ -41,14 +46,25 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
         return ModelChoice(
             model.__name__, model, code=hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
         )
+    place = job.places.of(*key)
     if choice := stock_model(path or written):
-        unused = " The file's own code is not run, so changes made to it have no effect." if path else ""
-        notice = "%s: %s is PaddleRec's %s: using the built-in model of that name.%s"
-        log.warning(notice, job.places.of(*key), printable(str(written)), choice.name, unused)
+        if changed := changed_file(path or written, choice.name):
+            raise job.places.error(
+                key,
+                f"{printable(str(changed))} differs from PaddleRec's own {choice.name}, and slotrec cannot run Paddle "
+                f"code.\nTo use the built-in model without your changes, set the phase's model to {choice.name}, with "
+                f"share_ids: true and loss_reduction: {choice.loss_reduction} under hyper_parameters. "
+                "To keep your changes, port the file as docs/migrating.md shows.",
+            )
+        notice = "%s: %s is PaddleRec's %s: using the built-in model of that name."
+        log.warning(notice, place, printable(str(written)), choice.name)
         return choice
-    problem = "is Paddle code, which slotrec cannot run" if path else "does not exist"
-    raise job.places.error(
-        key,
-        f"the model file {printable(str((path or written).absolute()))} {problem}.\n"
-        f"Name a file with a slotrec Model, or a built-in model: {listing(BUILT_IN)}.",
+    advice = (
+        f"Name a file with a slotrec Model (docs/migrating.md ports one), or a built-in model: {listing(BUILT_IN)}."
     )
+    if name_there := namesake(path or written):
+        raise NotBuiltInError(
+            f"{place}: PaddleRec's model {quote(name_there)} is not built into this version.\n{advice}"
+        )
+    problem = "is Paddle code, which slotrec cannot run" if path else "does not exist"
+    raise job.places.error(key, f"the model file {printable(str((path or written).absolute()))} {problem}.\n{advice}")

@@ -2,7 +2,7 @@
 
 from slotrec.checkpoint.format import FORMAT_VERSION, Checkpoint, is_checkpoint
 from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints
-from slotrec.checkpoint.tables import restore_tables, table_parts
+from slotrec.checkpoint.tables import ledger_parts, restore_ledgers, restore_tables, table_parts
 
 __all__ = [
     "BEST",
@@ -11,6 +11,8 @@ __all__ = [
     "Shelf",
     "find_checkpoints",
     "is_checkpoint",
+    "ledger_parts",
+    "restore_ledgers",
     "restore_tables",
     "table_parts",
 ]

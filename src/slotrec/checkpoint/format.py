@@ -104,6 +104,10 @@ class Checkpoint:
         return cls(path, manifest)
 
     @property
+    def epoch(self) -> int:
+        return self.manifest["epoch"]
+
+    @property
     def parts(self) -> list[str]:
         return [name.removesuffix(_SUFFIX) for name in self.manifest["files"]]
 

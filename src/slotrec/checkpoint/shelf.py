@@ -157,10 +157,10 @@ class Shelf:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def prune_steps(self, keep: int, newest: Path) -> None:
-        """Delete all but `keep` of the step checkpoints up to `newest`."""
-        older = [path for path in _folders(self.steps, _STEP_NAME) if _natural(path) <= _natural(newest)]
-        for path in older[:-keep]:
+    def prune(self, keep: int, newest: Path) -> None:
+        """Delete all but `keep` of the step checkpoints, or of the numbered ones, up to `newest`."""
+        alike = _folders(newest.parent, _STEP_NAME if _STEP_NAME.fullmatch(newest.name) else re.compile("[0-9]+"))
+        for path in [path for path in alike if _natural(path) <= _natural(newest)][:-keep]:
             shutil.rmtree(path.rename(path.with_name(_SAVING + path.name)), ignore_errors=True)
 
     def _move_earlier_run(self) -> None:

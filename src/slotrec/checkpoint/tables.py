@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from slotrec.checkpoint.format import Arrays, Checkpoint
-from slotrec.tables import Table
+from slotrec.tables import Ledger, Table
 
 SHARD_BYTES = 64 << 20
 
@@ -27,3 +27,20 @@ def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states:
             for table in tables:
                 if any(f"{name}/weights" in arrays for name in table.group.specs):
                     table.restore(arrays)
+
+
+def ledger_parts(ledgers: Sequence[Ledger]) -> Iterator[tuple[str, Arrays]]:
+    rows = SHARD_BYTES // 24
+    for number, ledger in enumerate(ledgers):
+        for shard, start in enumerate(range(0, len(ledger), rows)):
+            arrays = ledger.dump(slice(start, start + rows))
+            yield f"counts-{number}-{shard:05d}", {f"{ledger.table.group.name}/{n}": a for n, a in arrays.items()}
+
+
+def restore_ledgers(checkpoint: Checkpoint, ledgers: Sequence[Ledger]) -> None:
+    for part in checkpoint.parts if ledgers else ():
+        if part.startswith("counts-"):
+            arrays = checkpoint.read(part)
+            for ledger in ledgers:
+                if f"{ledger.table.group.name}/ids" in arrays:
+                    ledger.restore({name.rpartition("/")[2]: array for name, array in arrays.items()})

@@ -1,5 +1,6 @@
 """The command line. Results go to standard output; progress and logs to standard error."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,9 @@ from typing import Annotated
 import typer
 
 from slotrec.cli.output import Summary, start_logging
-from slotrec.core import SlotrecError
+from slotrec.core import ConfigError, SlotrecError
 from slotrec.core.version import __version__
+from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -26,11 +28,27 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
+@app.callback(invoke_without_command=True)
 def slotrec(
+    context: typer.Context,
+    model: Annotated[
+        Path | None, typer.Option("-m", "--model", metavar="CONFIG", help="Run it, as PaddleRec's -m.")
+    ] = None,
+    backend: Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Accepted with -m.")] = None,
+    overrides: Overrides = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Train and evaluate recommendation and click-through models from one YAML file."""
+    if context.invoked_subcommand and (model or backend or overrides):
+        raise typer.BadParameter("-m takes the place of a command, and a command's options follow it.")
+    if not context.invoked_subcommand:
+        if model is None:
+            raise typer.BadParameter("give a command, or -m CONFIG.")
+        if backend:
+            if not backend.is_file():
+                raise ConfigError(f"-b {printable(str(backend))}: there is no such file. Correct it, or leave it out.")
+            logging.getLogger("slotrec").warning("-b is not supported in this version: the job runs on this machine.")
+        _run(model, overrides, False, None, as_paddlerec=True)
 
 
 @app.command()
@@ -49,22 +67,45 @@ def run(
     summary: SummaryFile = None,
 ) -> None:
     """Run the runners that the config's mode names."""
+    _run(config, overrides, resume, summary, as_paddlerec=False)
+
+
+def _run(config: Path, overrides: list[str] | None, resume: bool, summary: Path | None, as_paddlerec: bool) -> None:
     from slotrec import api
+    from slotrec.paddlerec.lines import is_paddlerec_job
 
     with Summary(summary) as record:
-        api.run(config, overrides, resume=resume, on_pass=record)
+        job = api.load(config, overrides)
+        record.as_paddlerec = as_paddlerec or is_paddlerec_job(job)
+        start_logging(record.as_paddlerec)
+
+        from slotrec.api.jobs import run_job
+
+        run_job(job, resume, record)
 
 
 @app.command()
-def check(config: Config, overrides: Overrides = None) -> None:
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    resolved: Annotated[bool, typer.Option("--resolved", help="Print it as a native config instead.")] = False,
+) -> None:
     """Check the config and read all its data; show the first rows and each slot's coverage."""
-    from slotrec.config import load_job
+    from slotrec import api
 
-    job = load_job(config, overrides or ())
+    job = api.load(config, overrides)
+    if resolved:
+        import yaml
 
-    from slotrec.cli.check import check_job
+        from slotrec.config import native_tree
 
-    check_job(job)
+        print(yaml.safe_dump(native_tree(job), sort_keys=False, width=120), end="")
+        return
+
+    from slotrec.api.jobs import check_job
+
+    for line in check_job(job):
+        print(printable(line), flush=True)
 
 
 @app.command()
@@ -80,7 +121,8 @@ def main() -> None:
     try:
         app()
     except SlotrecError as error:
-        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == SlotrecError.__module__)
+        print(f"{kind.__name__}: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except MemoryError:
         print(

@@ -11,23 +11,34 @@ from typing import Self
 
 from slotrec.core import ConfigError, Pass, SlotrecError, TrainingError
 from slotrec.core.wording import count, pass_title, printable
+from slotrec.paddlerec.lines import batch_line, epoch_line
 
 
 class _ToStandardError(logging.Handler):
+    def __init__(self, as_paddlerec: bool) -> None:
+        super().__init__()
+        self._as_paddlerec = as_paddlerec
+
     def emit(self, record: logging.LogRecord) -> None:
         """Looks `sys.stderr` up each time, since a progress bar stands in for it."""
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        figures = getattr(record, "figures", None) if self._as_paddlerec else None
+        print(batch_line(*figures) if figures else prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def start_logging() -> None:
+def start_logging(as_paddlerec: bool = False) -> None:
     log = logging.getLogger("slotrec")
-    log.handlers, log.propagate = [_ToStandardError()], False
+    log.handlers, log.propagate = [_ToStandardError(as_paddlerec)], False
     log.setLevel(logging.INFO)
 
 
 def print_pass(result: Pass) -> None:
-    title = f"{pass_title(result.runner, result.phase, result.dataset)} epoch {result.epoch}"
+    title = f"{pass_title(result.runner, result.phase, result.dataset)} "
+    title += (
+        f"period {result.period}{'' if result.training else ' before training'}"
+        if result.period
+        else f"epoch {result.epoch}"
+    )
     title += f" ({result.checkpoint})" if result.checkpoint else ""
     metrics = " ".join(f"{name}={'undefined' if v is None else f'{v:.4f}'}" for name, v in result.metrics.items())
     skipped = f", {result.skipped_rows:,} skipped," if result.skipped_rows else ""
@@ -40,7 +51,7 @@ class Summary:
     """Prints each pass, and keeps `path` up with those that have ended, so that it never shows an earlier run's."""
 
     def __init__(self, path: Path | None) -> None:
-        self._path = path
+        self._path, self.as_paddlerec = path, False
         self._passes: list[Pass] = []
         self._stream = bool(path and path.exists() and not path.is_file())  # such as /dev/stdout: written once
 
@@ -58,6 +69,8 @@ class Summary:
     def __call__(self, result: Pass) -> None:
         self._passes.append(result)
         print_pass(result)
+        if self.as_paddlerec and (line := epoch_line(result)):
+            print(line, flush=True)
         with suppress(TrainingError):  # the run goes on, and its end tries again
             self._write()
 

@@ -1,6 +1,6 @@
 """YAML to one frozen, typed `Job`. Errors carry file and line."""
 
-from slotrec.config.job import Dataset, Job, Optimizer, Phase, Runner, Validation
+from slotrec.config.job import Dataset, Job, Optimizer, Periods, Phase, Runner, Validation, native_tree
 from slotrec.config.keys import model_options, report_unread_hyper_parameters
 from slotrec.config.load import load_job
 from slotrec.config.overrides import Overrides
@@ -10,10 +10,12 @@ __all__ = [
     "Job",
     "Optimizer",
     "Overrides",
+    "Periods",
     "Phase",
     "Runner",
     "Validation",
     "load_job",
     "model_options",
+    "native_tree",
     "report_unread_hyper_parameters",
 ]

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from slotrec.config.job import Job, Runner
 
-_HOOKS = ("instance", "network", "startup", "runner", "terminal")
-
 
 def inactive_notices(job: Job) -> Iterator[str]:
     where = job.places.of
@@ -30,14 +28,3 @@ def _inactive_runner_keys(runner: Runner) -> Iterator[tuple[str, str]]:
     exports = runner.save_inference_feed_varnames and runner.save_inference_fetch_varnames
     if runner.trains and runner.save_inference_path and exports:
         yield "save_inference_path", "no model is exported"
-    if runner.runner_result_dump_path:
-        yield "runner_result_dump_path", "no results are dumped"
-    if runner.trainer_class not in (None, "GeneralTrainer"):
-        yield "trainer_class", "the built-in trainer runs instead"
-    for hook in _HOOKS:
-        if getattr(runner, f"{hook}_class_path"):
-            yield f"{hook}_class_path", f"the built-in {hook} stage runs instead"
-    if runner.finetuning_aspect_varnames:
-        yield "finetuning_aspect_varnames", "nothing is frozen"
-    if runner.init_pretraining_model_path and not runner.init_model_path:
-        yield "init_pretraining_model_path", "nothing is loaded from it"

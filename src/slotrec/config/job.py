@@ -1,14 +1,18 @@
 """The typed job: every key, its type and its default. docs/config.md says what each means."""
 
+import copy
+import os
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from slotrec.config import slots
-from slotrec.config.document import Places
+from slotrec.config.document import Key, Places
 from slotrec.core import DenseSlot
+from slotrec.core.wording import printable, quote
 
 
 def _lower(value: Any) -> Any:
@@ -25,6 +29,13 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _day(value: Any) -> date:
+    try:
+        return date.fromisoformat(str(value).strip())
+    except ValueError:
+        raise ValueError(f"must be a day like 20260131, not {quote(value)}") from None
+
+
 def _interval(value: Any) -> Any:
     if _number(value) in (0, "0"):
         raise ValueError("must be 1 or more, or -1 for the default, not 0")
@@ -36,6 +47,9 @@ Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_number)]
 Rate = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_number)]
+Seconds = Annotated[Rate, Field(gt=0, le=1e6)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Day = Annotated[date, BeforeValidator(_day)]
 Interval = Annotated[Positive | None, BeforeValidator(_interval)]
 Folder = Annotated[str | None, BeforeValidator(lambda value: value or None)]
 
@@ -50,7 +64,7 @@ class Dataset(Section):
     name: str
     data_path: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed), Field(min_length=1)]
     type: Annotated[Literal["dataloader", "queuedataset", "inmemorydataset"], Lower] = "dataloader"
-    format: Annotated[Literal["slot", "libfm", "libsvm"] | None, Lower] = None
+    format: Annotated[Literal["slot", "libfm", "libsvm", "multislot"] | None, Lower] = None
     sparse_slots: Annotated[tuple[str, ...], PlainValidator(slots.sparse_slots)] = ()
     dense_slots: Annotated[tuple[DenseSlot, ...], PlainValidator(slots.dense_slots)] = ()
     label: Names | None = None
@@ -63,6 +77,11 @@ class Dataset(Section):
     hash_ids: bool = False
     data_converter: str | None = None
     reader_class_name: str = "Reader"
+    stateful_reader: bool = False
+    reader_debug_mode: bool = False
+    pipe_command: Folder = None
+    pipe_timeout: Seconds = 300.0
+    outputs: Annotated[tuple[str | DenseSlot, ...], PlainValidator(slots.outputs)] = ()
 
 
 class Phase(Section):
@@ -94,12 +113,24 @@ class Optimizer(Section):
         return self.learning_rate
 
 
+class TableLimits(Section):
+    admit_count: Rate = 0
+    admit_score: Rate = 0
+    click_weight: Rate = 1
+    nonclick_weight: Rate = 0.1
+    decay: Annotated[Rate, Field(gt=0, le=1)] = 1
+    min_score: Rate = 0
+    max_unseen: Rate | None = None
+    max_rows: Positive | None = None
+
+
 class HyperParameters(Section):
     """The keys that training reads. The others are the model's."""
 
     optimizer: Optimizer = Optimizer()
     sparse_optimizer: Optimizer | None = None
     loss_reduction: Annotated[Literal["mean", "sum"] | None, Lower] = None
+    table_limits: TableLimits | None = None
 
 
 class Validation(Section):
@@ -111,6 +142,30 @@ class Validation(Section):
     decay_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     decay_patience: Positive = 1
     min_learning_rate: Rate = 0.0
+
+
+class Periods(Section):
+    start_day: Day
+    end_day: Day | None = None
+    folder_minutes: Positive = 1440
+    folders_per_period: Positive = 1
+    hourly_names: bool = False
+    done_file: Folder = None
+    poll_seconds: Seconds = 60.0
+
+    @model_validator(mode="after")
+    def _fits_a_day(self) -> Self:
+        if 1440 % (self.folder_minutes * self.folders_per_period):
+            raise ValueError("must divide a day: folder_minutes times folders_per_period must be a divisor of 1440")
+        if self.hourly_names and self.folder_minutes % 60:
+            raise ValueError("has hourly_names, so folder_minutes must be whole hours")
+        if self.end_day and self.end_day < self.start_day:
+            raise ValueError("has its end_day before its start_day")
+        return self
+
+
+class Engine(Section):
+    file: Folder = None
 
 
 class Runner(Section):
@@ -130,25 +185,32 @@ class Runner(Section):
     save_checkpoint_interval: Interval = None
     save_step_path: Folder = None
     save_step_interval: Interval = None
+    keep_checkpoints: Positive | None = None
     keep_step_checkpoints: Positive | None = None
-    # Accepted, and not acted on: see inactive.py.
-    save_inference_path: Folder = None
-    save_inference_interval: Interval = None
-    save_inference_feed_varnames: Any = None
-    save_inference_fetch_varnames: Any = None
+    periods: Periods | None = None
+    start_epoch: Count = 0
+    end_epoch: Count | None = None
     runner_result_dump_path: Folder = None
-    fleet_mode: Annotated[Literal["ps", "collective", "pslib"], Lower] = "ps"
-    distribute_strategy: Annotated[Literal["async", "sync", "half_async", "geo"], Lower] = "async"
-    worker_num: Positive = 1
-    server_num: Positive = 1
+    init_pretraining_model_path: Folder = None
+    freeze: Patterns = ()
+    reset: Patterns = ()
+    finetuning_aspect_varnames: Patterns = ()
+    weight_names: dict[str, str | None] = {}
     trainer_class: Folder = None
     instance_class_path: Folder = None
     network_class_path: Folder = None
     startup_class_path: Folder = None
     runner_class_path: Folder = None
     terminal_class_path: Folder = None
-    finetuning_aspect_varnames: Any = None
-    init_pretraining_model_path: Folder = None
+    # Accepted, and not acted on: see inactive.py.
+    save_inference_path: Folder = None
+    save_inference_interval: Interval = None
+    save_inference_feed_varnames: Any = None
+    save_inference_fetch_varnames: Any = None
+    fleet_mode: Annotated[Literal["ps", "collective", "pslib"], Lower] = "ps"
+    distribute_strategy: Annotated[Literal["async", "sync", "half_async", "geo"], Lower] = "async"
+    worker_num: Positive = 1
+    server_num: Positive = 1
     load_vars: Any = None
 
     @property
@@ -167,6 +229,7 @@ class Config(Section):
     mode: Names
     seed: Count = 0
     debug: bool = False
+    engine: Engine = Engine()
     dataset: dict[str, Dataset]
     hyper_parameters: HyperParameters = HyperParameters()
     runner: dict[str, Runner]
@@ -175,17 +238,41 @@ class Config(Section):
 
 @dataclass(frozen=True)
 class Job:
-    """A checked config. `folder` is the config file's; `tree` is its values as JSON, with overrides applied."""
+    """A checked config. `folder` is that of its `file`; `tree` is its values as JSON, with overrides applied.
+
+    written: its values before translation, if it is in another dialect.
+    """
 
     config: Config
     places: Places
     folder: Path
     tree: dict[str, Any]
+    file: Path | None
+    written: dict[str, Any]
 
     @property
     def runners(self) -> list[Runner]:
         """Those that `mode` names, in order."""
         return [self.config.runner[name] for name in self.config.mode]
 
+    @property
+    def datasets(self) -> list[Dataset]:
+        """Those that these runners read."""
+        names = {phase.dataset_name for runner in self.runners for phase in self.phases_of(runner)}
+        names |= {runner.validation.dataset_name for runner in self.runners if runner.validation}
+        return [dataset for name, dataset in self.config.dataset.items() if name in names]
+
+    def find_file(self, key: Key, written: str) -> Path:
+        """From the current folder, then from the config's."""
+        if found := next(filter(os.path.isfile, (Path(written), self.folder / written)), None):
+            return found
+        raise self.places.error(key, f"the file {printable(str(Path(written).absolute()))} does not exist. Correct it.")
+
     def phases_of(self, runner: Runner) -> list[Phase]:
         return [phase for name, phase in self.config.phase.items() if name in runner.phases]
+
+
+def native_tree(job: Job) -> dict[str, Any]:
+    """The job as a config that needs no translation and no override."""
+    named = ("dataset", "phase", "runner")
+    return copy.deepcopy({key: list(value.values()) if key in named else value for key, value in job.tree.items()})

@@ -1,11 +1,24 @@
 """Putting a config's keys in order: entries by name, letter case, keys that are empty or unknown."""
 
 import dataclasses
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from slotrec.config.document import Key, Places
-from slotrec.config.job import Config, Dataset, HyperParameters, Job, Optimizer, Phase, Runner, Section, Validation
+from slotrec.config.job import (
+    Config,
+    Dataset,
+    HyperParameters,
+    Job,
+    Optimizer,
+    Periods,
+    Phase,
+    Runner,
+    Section,
+    TableLimits,
+    Validation,
+)
 from slotrec.config.validation import build_options, report_unknown
 from slotrec.core.wording import nearest, quote
 
@@ -14,8 +27,8 @@ T = TypeVar("T")
 _ENTRIES: dict[str, type[Section]] = {"dataset": Dataset, "phase": Phase, "runner": Runner}
 _CHILDREN: dict[type[Section], dict[str, type[Section]]] = {
     Config: {"hyper_parameters": HyperParameters},
-    HyperParameters: {"optimizer": Optimizer, "sparse_optimizer": Optimizer},
-    Runner: {"validation": Validation},
+    HyperParameters: {"optimizer": Optimizer, "sparse_optimizer": Optimizer, "table_limits": TableLimits},
+    Runner: {"validation": Validation, "periods": Periods},
 }
 _HOMES: dict[str, type[Section]] = {
     "at the top level": Config,
@@ -25,7 +38,10 @@ _HOMES: dict[str, type[Section]] = {
     "under hyper_parameters": HyperParameters,
     "under hyper_parameters.optimizer": Optimizer,
     "under a runner's validation": Validation,
+    "under a runner's periods": Periods,
+    "under hyper_parameters.table_limits": TableLimits,
 }
+_OWN_CODE = re.compile(r".*_class_path|trainer_class|data_converter|pipe_command")
 _READER_KEYS = {"word_count_dict_path", "word_id_dict_path", "word_ngrams_path"}
 # What PaddleRec configs state and slotrec finds out by itself.
 _IMPLIED_KEYS = (
@@ -75,8 +91,6 @@ def _by_name(tree: dict[str, Any], section: str, places: Places) -> dict[str, An
         entries = [{"name": "train"}]
     if not isinstance(entries, list) or not entries:
         hint = f"\nIs {quote(near)} meant to be it?" if (near := _near_key(tree, section)) else ""
-        if isinstance(tree.get("runner"), dict) or "train" in tree:
-            hint = "\nThis version reads the dialect of PaddleRec 1.8.5, not the 2.x or the train.* one."
         raise places.error(
             (near or section,), f'"{section}" must be a list of entries, each like "- name: train".{hint}'
         )
@@ -119,7 +133,20 @@ def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], pl
     for name in [name for name in node if name not in known]:
         if kind is HyperParameters or (kind is Dataset and name in _READER_KEYS):
             continue  # the model's, or a reader's
-        report_unknown((*key, name), known, places, strict=kind in (Optimizer, Validation), hint=_home_of(name))
+        if _runs_own_code(node) and not nearest(name, known, cutoff=0.85):
+            continue
+        report_unknown(
+            (*key, name),
+            known,
+            places,
+            strict=kind in (Optimizer, Validation, Periods, TableLimits),
+            hint=_home_of(name),
+        )
+
+
+def _runs_own_code(entry: Mapping[str, Any]) -> bool:
+    """Whether it has a reader or a hook, which may look up any key."""
+    return any(value and _OWN_CODE.fullmatch(name) for name, value in entry.items())
 
 
 def _home_of(name: str) -> str:
@@ -140,6 +167,7 @@ def model_options(job: Job, kind: type[T], defaults: Mapping[str, Any]) -> T:
 def report_unread_hyper_parameters(job: Job, read: Collection[str]) -> None:
     """Warn of the keys that are not among those that the job's models `read`."""
     known = [*read, *_keys(HyperParameters), *_IMPLIED_KEYS]
+    shared = any(_runs_own_code(entry) for section in ("dataset", "runner") for entry in job.tree[section].values())
     for key in job.config.hyper_parameters.model_extra or {}:
-        if key not in known and key.lower() not in known:
+        if key not in known and key.lower() not in known and (not shared or nearest(key, known, cutoff=0.85)):
             report_unknown(("hyper_parameters", key), known, job.places, hint=_home_of(key))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,32 +12,53 @@ from slotrec.config.document import Key, Places, dotted, parse, read_text
 from slotrec.config.inactive import inactive_notices
 from slotrec.config.job import Config, Job
 from slotrec.config.keys import name_entries, tidy_keys
-from slotrec.config.overrides import Overrides, apply_overrides, plain
+from slotrec.config.overrides import Overrides, Pairs, apply_override, parse_overrides, plain
 from slotrec.config.validation import build_options
 from slotrec.core.wording import printable, quote, suggest
 
 log = logging.getLogger("slotrec")
 
-_PATH_KEYS = {"data_path", "model", "init_model_path", "save_checkpoint_path", "save_step_path"}
+_PATH_KEY = re.compile(r".*_path|model|data_converter|trainer_class|file")
 
 
-def load_job(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Job:
+class Dialect:
+    """The two points at which another way of writing a config becomes this one."""
+
+    def translate(self, tree: dict[str, Any], places: Places, overrides: Pairs) -> tuple[dict[str, Any], Pairs]:
+        """From the file as it is: the config in this dialect, and the overrides that are still to be applied."""
+        return tree, overrides
+
+    def amend(self, tree: dict[str, Any], places: Places, folder: Path) -> None:
+        """Once entries are by name and the overrides are in."""
+
+
+def load_job(
+    config: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = (), dialect: Dialect | None = None
+) -> Job:
     """Check all that can be checked without the model and the data."""
     if isinstance(config, Mapping):
-        tree, places, folder = plain(config), Places("config"), Path()
+        tree, places, path = plain(config), Places("config"), None
     else:
         path = Path(config)
         tree, places = parse(read_text(path), printable(str(path)))
-        folder = path.parent
+    folder, dialect = path.parent if path else Path(), dialect or Dialect()
     if not isinstance(tree, dict):
         raise places.error((), 'a config is a map with the keys "dataset", "phase" and "runner", and this is not.')
+    written, (tree, pairs) = tree, dialect.translate(tree, places, parse_overrides(overrides))
+    written = {} if written is tree else written
     name_entries(tree, places)
-    apply_overrides(tree, places, overrides)
+    for name, value in pairs:
+        apply_override(tree, places, name, value)
+    dialect.amend(tree, places, folder)
     tidy_keys(tree, places)
     tree["workspace"] = _find_workspace(tree.get("workspace"), folder, places)
-    tree = _substitute(tree, tree["workspace"])
+    tree, written = (_substitute(each, tree["workspace"]) for each in (dict(tree), written))
     _fill_defaults(tree, places)
-    job = Job(build_options(Config, tree, places, ()), places, folder, json.loads(json.dumps(tree, default=str)))
+    checked, (tree, written) = (
+        build_options(Config, tree, places, ()),
+        json.loads(json.dumps([tree, written], default=str)),
+    )
+    job = Job(checked, places, folder, tree, path, written)
     _check_references(job)
     for notice in dict.fromkeys(inactive_notices(job)):
         log.warning("%s", notice)
@@ -69,8 +91,10 @@ def _substitute(value: Any, workspace: str, name: str = "") -> Any:
         return {key: _substitute(item, workspace, key) for key, item in value.items()}
     if isinstance(value, list):
         return [_substitute(item, workspace, name) for item in value]
+    if isinstance(value, str) and name == "pipe_command":  # as a variable, which a shell never runs
+        return value.replace("{workspace}", '"$SLOTREC_WORKSPACE"')
     if isinstance(value, str):
-        return (_native(value) if name in _PATH_KEYS else value).replace("{workspace}", workspace)
+        return (_native(value) if _PATH_KEY.fullmatch(name) else value).replace("{workspace}", workspace)
     return value
 
 
@@ -79,8 +103,10 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
     tree.setdefault("mode", list(runners))
     first = next(iter(datasets.values()))
     for dataset in datasets.values():
-        if not any(dataset.get(key) for key in ("sparse_slots", "dense_slots", "format", "data_converter")):
-            inherited = ("sparse_slots", "dense_slots", "format", "label", "padding", "hash_ids")
+        if not any(dataset.get(key) for key in ("sparse_slots", "dense_slots", "format", "data_converter", "outputs")):
+            inherited = ["sparse_slots", "dense_slots", "format", "label", "padding", "hash_ids", "outputs"]
+            inherited += ["pipe_command", "pipe_timeout", "data_converter", "reader_class_name", "stateful_reader"]
+            inherited += ["type"] * ("data_converter" in first)
             dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
     model = next((phase["model"] for phase in phases.values() if "model" in phase), None)
     for name, phase in phases.items():
@@ -93,7 +119,7 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
             raise places.error(("phase", name), f"{problem}\n{suggest(name, datasets)}")
     for runner in runners.values():
         runner.setdefault("phases", list(phases))
-        if len(runners) == 1 and "trainer_class" not in runner:
+        if len(runners) == 1 and runner.get("trainer_class") != "infer":
             runner.setdefault("class", "train")
         if isinstance(runner.get("validation"), str):
             runner["validation"] = {"dataset_name": runner["validation"]}
@@ -120,5 +146,8 @@ def _check_references(job: Job) -> None:
         for name in runner.phases:
             expect((*key, "phases"), name, "phase", config.phase)
             expect(("phase", name, "dataset_name"), config.phase[name].dataset_name, "dataset", config.dataset)
+        if runner.periods and (not runner.trains or runner.validation or not runner.save_checkpoint_path):
+            problem = "periods is for a train runner with a save_checkpoint_path and no validation."
+            raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")
         if runner.validation:
             expect((*key, "validation", "dataset_name"), runner.validation.dataset_name, "dataset", config.dataset)

@@ -11,16 +11,16 @@ from slotrec.core import ConfigError
 from slotrec.core.wording import printable, quote, suggest
 
 Overrides = Mapping[str, Any] | Iterable[str]
+Pairs = list[tuple[str, Any]]
 
 NAMED_LISTS = ("dataset", "phase", "runner")
 
 
-def apply_overrides(tree: dict[str, Any], places: Places, overrides: Overrides) -> None:
-    """Set dotted keys, given as a map to values or as "KEY=YAML" texts."""
+def parse_overrides(overrides: Overrides) -> Pairs:
+    """Dotted keys and their values, from a map or from "KEY=YAML" texts."""
     if isinstance(overrides, Mapping):
-        for name, value in overrides.items():
-            _set(tree, places, name, plain(value))
-        return
+        return [(name, plain(value)) for name, value in overrides.items()]
+    pairs = []
     for text in [overrides] if isinstance(overrides, str) else overrides:
         name, equals, written = text.partition("=")
         if not equals or not name.strip():
@@ -28,7 +28,8 @@ def apply_overrides(tree: dict[str, Any], places: Places, overrides: Overrides) 
         name, value = name.strip(), written
         if not written.startswith("{workspace}"):  # which YAML would take for a map
             value, _ = parse(written, f"-o {printable(name)}", tuple(name.split(".")), numbered=False)
-        _set(tree, places, name, value)
+        pairs.append((name, value))
+    return pairs
 
 
 def plain(value: Any) -> Any:
@@ -42,7 +43,7 @@ def plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _set(tree: dict[str, Any], places: Places, name: str, value: Any) -> None:
+def apply_override(tree: dict[str, Any], places: Places, name: str, value: Any) -> None:
     place, parts = f"-o {printable(name)}", name.split(".")
     if parts[0] in NAMED_LISTS:
         entries = tree[parts[0]]
@@ -54,6 +55,11 @@ def _set(tree: dict[str, Any], places: Places, name: str, value: Any) -> None:
         parts = [parts[0], ".".join(parts[1 : ends[-1]]), *parts[ends[-1] :]]
         if parts[2].lower() == "name":
             raise ConfigError(f"{place}: overrides find an entry by its name, and cannot change it. Edit the file.")
+    set_key(tree, places, name, parts, value)
+
+
+def set_key(tree: dict[str, Any], places: Places, name: str, parts: list[str], value: Any) -> None:
+    place = f"-o {printable(name)}"
     key: Key = tuple(parts)
     node = tree
     for depth, part in enumerate(parts[:-1], 1):

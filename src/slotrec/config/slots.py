@@ -37,6 +37,12 @@ def dense_slots(value: Any) -> tuple[DenseSlot, ...]:
     return tuple(slots)
 
 
+def outputs(value: Any) -> tuple[str | DenseSlot, ...]:
+    """Slots in one order: sparse ones as `name`, dense ones as `name:SHAPE`."""
+    shaped = set(re.findall(r"([^\s:,]+):", _as_text(value)))
+    return tuple(slot if slot.name in shaped else slot.name for slot in dense_slots(value))
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, dict):
         return " ".join(f"{name}:{shape}".replace("'", "") for name, shape in value.items())

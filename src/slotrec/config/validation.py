@@ -63,7 +63,7 @@ def report_unknown(key: Key, known: Collection[str], places: Places, *, strict: 
     """
     near = nearest(str(key[-1]), known, cutoff=0.75)
     place = places.of(*key)
-    if near and (strict or place.startswith("-o ")):
+    if near and not str(key[-1]).startswith(f"{near}_") and (strict or place.startswith("-o ")):
         raise ConfigError(f"{place}: unknown key {dotted(key)}.\nDid you mean {quote(near)}?")
     advice = hint or (f"Did you mean {quote(near)}?" if near else "")
     log.warning("%s", f"{place}: unknown key {dotted(key)} has no effect. {advice}".rstrip())

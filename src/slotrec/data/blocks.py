@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from slotrec.data.layout import Layout
 from slotrec.data.splits import Split, Splits, Text, range_buffer, read_packed, read_range
@@ -28,9 +29,13 @@ class BlockReader:
         self._pieces_in: dict[int, int] = {}
         self._own = threading.local()
 
-    def read(self, turns: Iterable[tuple[int, int]], first_piece: int, workers: int) -> Generator[Piece]:
+    def read(
+        self, turns: Iterable[tuple[int, int]], first_piece: int, workers: int, seed: tuple[int, ...] = ()
+    ) -> Generator[Piece]:
         """The blocks of each (turn, split number), leaving out the first split's pieces before `first_piece`."""
-        return ordered_map(self._parse, self._tasks(turns, first_piece), workers=workers, depth=2 * workers + 2)
+        return ordered_map(
+            partial(self._parse, seed), self._tasks(turns, first_piece), workers=workers, depth=2 * workers + 2
+        )
 
     def _tasks(self, turns: Iterable[tuple[int, int]], skip: int) -> Iterator[tuple[int, int, int, Split | Text]]:
         for turn, number in turns:
@@ -49,15 +54,20 @@ class BlockReader:
     def _holds(self, number: int, pieces: int) -> bool:
         return self._cache is not None and all((number, piece) in self._cache for piece in range(pieces))
 
-    def _parse(self, task: tuple[int, int, int, Split | Text]) -> Piece:
+    def _parse(self, seed: tuple[int, ...], task: tuple[int, int, int, Split | Text]) -> Piece:
         turn, number, piece, source = task
         started, own = time.thread_time(), self._own
         block = None if self._cache is None else self._cache.get((number, piece))
         if block is None:
-            if not hasattr(own, "parser"):
-                own.parser, own.buffer = TextParser(self._layout), range_buffer(self._split_bytes)
+            if not hasattr(own, "buffer"):
+                own.buffer = range_buffer(self._split_bytes)
             text = source if isinstance(source, Text) else read_range(source, own.buffer)
-            block = own.parser.parse(text, self._most_bad)
+            block = self._convert(text, (*seed, number, piece))
             if self._cache is not None:
                 self._cache[number, piece] = block
         return Piece(turn, piece, block, time.thread_time() - started)
+
+    def _convert(self, text: Text, seed: tuple[int, ...]) -> Block:
+        if not hasattr(self._own, "parser"):
+            self._own.parser = TextParser(self._layout)
+        return self._own.parser.parse(text, self._most_bad)

@@ -36,7 +36,9 @@ def wide_encoding(start: bytes) -> str | None:
     return next((name for mark, name in _WIDE_TEXT.items() if start.startswith(mark)), None)
 
 
-def list_files(patterns: Sequence[str], where: str, beside: Path | None = None) -> list[DataFile]:
+def list_files(
+    patterns: Sequence[str], where: str, beside: Path | None = None, may_be_empty: bool = False
+) -> list[DataFile]:
     """Every file that the files, folders and globs name, each once, sorted by path within a pattern.
 
     Below a folder, names that start with a dot are skipped. `where` is the config line to blame.
@@ -52,7 +54,7 @@ def list_files(patterns: Sequence[str], where: str, beside: Path | None = None) 
                     "Name a file, a folder or a glob, or set workspace to the folder that holds the data."
                 )
             found = sorted({str(path) for root in roots for path in _walk(Path(root), ())})
-            if not found:
+            if not found and not may_be_empty:
                 raise DataError(f"{where}: the folder {printable(str(Path(pattern).absolute()))} holds no data files.")
             files |= {os.path.normpath(name): _describe(Path(name)) for name in found}
         except OSError as error:

@@ -21,6 +21,7 @@ class Layout:
     real_labels: labels that may be written with a fraction; the others are integers.
     binary: whether labels must be 0 or 1.
     hash_ids: fold ids into a closed vocabulary instead of refusing them.
+    outputs: for a converter, the slot that each of its outputs fills.
     places: the config line of each dataset key, for messages.
     """
 
@@ -31,6 +32,7 @@ class Layout:
     binary: bool = True
     rules: Mapping[str, IdRule] = field(default_factory=dict)
     hash_ids: bool = False
+    outputs: tuple[str, ...] = ()
     places: Mapping[str, str] = field(default_factory=dict)
 
     @property

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from slotrec.core import Batch, DataError
 from slotrec.core.wording import count, listing, quote
 from slotrec.data.blocks import BlockReader, Piece
+from slotrec.data.converted import ConvertedBlocks, StreamedBlocks
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout
+from slotrec.data.samples import Converter
 from slotrec.data.splits import SPLIT_BYTES, Splits
 from slotrec.data.tally import Tally
 from slotrec.data.window import Window
@@ -63,12 +65,21 @@ class Source:
     def __init__(
         self, name: str, files: Sequence[DataFile], layout: Layout, *,
         batch_size: int, max_bad_rows: int = 0, cache: bool = False, split_bytes: int = SPLIT_BYTES,
+        converter: Converter | None = None,
     ) -> None:  # fmt: skip
         self.name, self.files, self.layout = name, files, layout
         self.batch_size, self.max_bad_rows = batch_size, max_bad_rows
-        self.packed = any(file.packing for file in files)
-        self.splits = Splits(files, split_bytes)
-        self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
+        self.cache, self.converter = cache, converter
+        self.whole, self.keeps_batches = bool(converter and converter.whole), bool(converter and converter.batches)
+        self.packed = self.whole or any(file.packing for file in files)
+        self.splits = Splits(files, converter.split_bytes if converter else split_bytes)
+        self.blocks: BlockReader | StreamedBlocks
+        if converter is None:
+            self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
+        elif converter.whole:
+            self.blocks = StreamedBlocks(files, layout, cache, converter)
+        else:
+            self.blocks = ConvertedBlocks(self.splits, layout, max_bad_rows, cache, converter)
         self.rows: int | None = None  # known after a whole pass
         self._said: set[str] = set()
 
@@ -77,8 +88,24 @@ class Source:
         """Changes with the files' names and sizes, but not when their folder moves."""
         return hashlib.sha256(repr([(file.path.name, file.size) for file in self.files]).encode()).hexdigest()[:16]
 
+    def over(self, files: Sequence[DataFile]) -> "Source":
+        """The same dataset in other files, which are read too few times to be worth a cache."""
+        return Source(
+            self.name,
+            files,
+            self.layout,
+            batch_size=self.batch_size,
+            max_bad_rows=self.max_bad_rows,
+            converter=self.converter,
+        )
+
     def read(self, order: Order | None = None, start: Position | None = None, threads: int = 1) -> "Reading":
-        return Reading(self, order or Order(), start or Position(), threads)
+        order = order or Order()
+        if self.keeps_batches:
+            order = replace(order, shuffle_buffer=0, drop_last=False)
+        if self.converter:
+            self.converter.begin()
+        return Reading(self, order, start or Position(), threads)
 
     def is_news(self, topic: str) -> bool:
         """True once for each topic, so that later epochs do not repeat a warning."""
@@ -100,7 +127,8 @@ class Reading:
 
     def __init__(self, source: Source, order: Order, start: Position, threads: int) -> None:
         self._source, self._order, self._start = source, order, start
-        self._workers = threads if threads > 1 else 0
+        # The kernels parse faster than any model trains, and more threads than that needs only delay the step.
+        self._workers = 0 if threads == 1 else threads if source.converter else threads // 2
         self.tally = start.before
         self.expected_rows = source.rows
         self._spent: list[Window] = []
@@ -110,12 +138,18 @@ class Reading:
     def seconds(self) -> float:
         return sum(self._seconds)
 
+    def close(self) -> None:
+        """Stop a converter, which the threads that read ahead may be waiting for."""
+        if self._source.converter:
+            self._source.converter.interrupt()
+
     def __iter__(self) -> Generator[tuple[Batch, Position]]:
         size, skip = self._source.batch_size, self._start.offset
         parts: list[Batch] = []
         position, held = self._start, 0
-        with closing(prefetch(self._windows(), depth=min(self._workers, 1))) as windows:
+        with closing(prefetch(self._windows(), depth=min(self._workers, 1))) as windows, closing(self):
             for window, start in windows:
+                size = len(window) if self._source.keeps_batches else size
                 offset, skip = skip, 0
                 while offset < len(window):
                     started = time.thread_time()
@@ -145,7 +179,8 @@ class Reading:
         order, start = self._split_order(), replace(self._start, offset=0)
         turns = ((turn, int(order[turn])) for turn in range(start.turn, order.size))
         window: Window | None = None
-        with closing(self._source.blocks.read(turns, start.piece, self._workers)) as pieces:
+        seed = self._order.seed, 0 if self._source.cache else self._order.epoch  # what is cached stands for any epoch
+        with closing(self._source.blocks.read(turns, start.piece, self._workers, seed)) as pieces, closing(self):
             for piece in pieces:
                 if window is None:
                     start = replace(start, turn=piece.turn, piece=piece.piece, before=self.tally)

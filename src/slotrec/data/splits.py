@@ -120,13 +120,13 @@ def read_packed(file: DataFile, piece_bytes: int) -> Iterator[Text]:
         rest += block
         if first_end:
             cut = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
-            yield _text(file, offset, rest[:cut])
+            yield text_of(file, offset, rest[:cut])
             offset, rest = offset + cut, rest[cut:]
     if rest:
-        yield _text(file, offset, rest)
+        yield text_of(file, offset, rest)
 
 
-def _text(file: DataFile, offset: int, lines: bytes) -> Text:
+def text_of(file: DataFile, offset: int, lines: bytes) -> Text:
     data = np.empty(len(lines) + SLACK, np.uint8)
     data[: len(lines)], data[len(lines) :] = np.frombuffer(lines, np.uint8), ord("\n")
     return Text(file, offset, data, len(lines))

@@ -1,6 +1,10 @@
 """Parsing a run of lines into a block of rows."""
 
+import math
+import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +20,15 @@ _CELLS = 1 << 21  # slots and dense values that the scratch space holds at a tim
 _SAMPLE_BYTES = 1 << 13
 
 
+class Bad(Protocol):
+    def describe(self, layout: Layout) -> str: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Block:
     rows: Batch
     tally: Tally
-    bad_lines: list[BadLine]
+    bad_lines: Sequence[Bad]
 
 
 class TextParser:
@@ -32,8 +40,8 @@ class TextParser:
         self._padding = np.array([] if layout.padding is None else [layout.padding % 2**64], np.uint64).view(np.int64)
         width = schema.dense_width + len(schema.labels)
         rows = max(_CELLS // (len(schema.sparse) + width), 1)
-        self._numbers = np.empty((rows, width), np.float32)
-        self._offsets = np.zeros(rows * len(schema.sparse) + 1, np.int64)
+        self._numbers = _scratch(np.float32, rows, width)
+        self._offsets = _scratch(np.int64, rows * len(schema.sparse) + 1)
         self._counts, self._other_case = np.empty((2, len(self._slots)), np.int64)
         self._reserve(0)
 
@@ -62,9 +70,9 @@ class TextParser:
     def _reserve(self, text_size: int) -> None:
         """An id takes two bytes of text or more, unless it is padding."""
         self._text_size, size = text_size, text_size // 2 + self._offsets.size
-        self._ids, self._loose_ids = np.empty((2, size), np.int64)
-        self._weights, self._loose_weights = np.ones(size, np.float32), np.empty(size, np.float32)
-        self._owners = np.empty(size, np.int32)
+        self._ids, self._loose_ids = _scratch(np.int64, 2, size)
+        self._weights, self._loose_weights = _scratch(np.float32, 2, size)
+        self._owners, self._weights[:] = _scratch(np.int32, size), 1
 
     def _run(self, text: Text, state: NDArray[np.int64], padded: NDArray[np.int64]) -> int:
         layout, outputs = self._layout, (self._ids, self._weights, self._offsets, self._numbers)
@@ -108,6 +116,13 @@ class TextParser:
             undeclared_names=names,
             cut_lines=[text.where(text.size - 1)] if state[k.LAST_ROW_PADDED] else [],
         )
+
+
+def _scratch(kind: type[np.generic], *shape: int) -> NDArray[Any]:
+    """Zeros in a mapping of their own. Little of it is ever touched, and malloc would keep it all for each thread."""
+    size = math.prod(shape)
+    memory = mmap.mmap(-1, max(size, 1) * np.dtype(kind).itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, kind, size).reshape(shape)
 
 
 def _describe_slots(layout: Layout) -> tuple[NDArray[np.int64], NDArray[np.uint8], NDArray[np.int32]]:

@@ -1,12 +1,13 @@
 """`Model`, the layers that models share, and the built-in models."""
 
 from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
-from slotrec.models.base import Model, Outputs, RetrievalModel
+from slotrec.models.base import Axis, Model, Outputs, RetrievalModel
 from slotrec.models.inputs import Inputs, Sequence
 from slotrec.models.layers import MLP, BatchNorm, Dropout, pairwise
 
 __all__ = [
     "MLP",
+    "Axis",
     "Batch",
     "BatchNorm",
     "Dropout",

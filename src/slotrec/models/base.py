@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -13,6 +13,11 @@ from slotrec.metrics import ClickMetrics, Metric
 from slotrec.models.inputs import Inputs
 
 Outputs = Mapping[str, Tensor]
+
+
+class Axis(NamedTuple):
+    dimension: int
+    labels: list[str]
 
 
 class Model(nn.Module):
@@ -51,6 +56,10 @@ class Model(nn.Module):
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """Add slots to a batch before lookup (`Batch.with_slot`). Runs ahead of the step, so it reads no weights."""
         return batch
+
+    def axes(self) -> dict[str, Axis]:
+        """For each parameter that has a row or a column for each input, which inputs. Fine-tuning matches by these."""
+        return {}
 
 
 class RetrievalModel(Model):

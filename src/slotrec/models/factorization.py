@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from slotrec.core import Schema
 from slotrec.core.kernels import F32, I32, I64, F32x2, kernel
 from slotrec.core.simd import LANES, load, peek, splat, store, total
+from slotrec.models.base import Axis
 from slotrec.models.fields import FieldOptions, Fields, Strength
 from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Inputs
@@ -48,6 +49,9 @@ class Factorization(FusedModel):
             logit = logit + dense[:, :, 0].sum(1)
             factors = None if factors is None else torch.cat([factors, dense[:, :, 1:]], dim=1)
         return logit if factors is None else logit + pairwise(factors)
+
+    def axes(self) -> dict[str, Axis]:
+        return {"dense": Axis(0, self.fields.dense_labels)}
 
     def fit(self, work: Work, logits: Array | None = None) -> tuple[float, Array, Array]:
         """The fused step, on top of other `logits` if given: (mean loss, whole logits, each row's derivative)."""

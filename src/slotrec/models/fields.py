@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slotrec.core import ConfigError, Schema, TableSpec, Unpooled
 from slotrec.core.wording import quote
+from slotrec.models.base import Axis
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import MLP, Activation
 
@@ -53,6 +54,10 @@ class Fields:
         scaling = self._listed.values if self._listed else None
         columns = [span for name, span in schema.dense_columns.items() if name != scaling]
         self.dense_columns = [column for span in columns for column in range(span.start, span.stop)]
+        named = [f"{slot.name}[{i}]" for slot in schema.dense for i in range(slot.width)]
+        self.dense_labels = [named[column] for column in self.dense_columns]
+        self._labels = [name for name in schema.sparse if not self._listed or name != self._listed.slot]
+        self._labels += [f"{self._listed.slot}[{i}]" for i in range(self._listed.length or 0)] if self._listed else []
         self.dense_width = len(self.dense_columns)
         if not schema.sparse and not self.dense_width:
             raise ConfigError("the dataset declares a label and nothing else. Add sparse_slots or dense_slots.")
@@ -74,6 +79,11 @@ class Fields:
 
     def flat_width(self, dim: int) -> int:
         return (1 if self.count is None else self.count) * dim + self.dense_width
+
+    def first_layer(self, name: str, mlp: MLP, dim: int) -> dict[str, Axis]:
+        """The axis of an MLP on `flat`."""
+        labels = [f"{field} {i}" for field in (self._labels if self.count is not None else [""]) for i in range(dim)]
+        return {f"{name}.{'linears.0' if mlp.linears else 'out'}.weight": Axis(1, labels + self.dense_labels)}
 
     def flat(self, vectors: Tensor, inputs: Inputs) -> Tensor:
         """[batch, flat_width]: the fields side by side (summed if their number varies), then the dense values."""

@@ -34,6 +34,12 @@ class Lookup:
     spans: dict[str, slice]
     lengths: dict[str, NDArray[np.int64]]
 
+    def counts(self, clicks: NDArray[np.float32]) -> NDArray[np.float32]:
+        """[ids, 2]: how often each distinct key is used, and how often in a row that is clicked."""
+        clicked = np.repeat(clicks, np.diff(self.offsets[:: self.per_row])) if self.per_row else None
+        sums = (np.bincount(self.inverse, weights, self.ids.size) for weights in (None, clicked))
+        return np.column_stack(list(sums)).astype(np.float32)
+
     def bags(self, rows: slice, vectors: NDArray[np.float32], gradient: NDArray[np.float32]) -> Bags:
         offsets = self.offsets[rows.start * self.per_row : rows.stop * self.per_row + 1]
         return Bags(vectors, self.inverse, self.weights, offsets, self.per_row, gradient)

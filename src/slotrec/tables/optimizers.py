@@ -47,16 +47,31 @@ class Rule:
 
 def update_rows(
     rule: Rule, step: int, loss_scale: float, rows: NDArray[np.float32], header: int, found: NDArray[np.int32],
-    gradients: NDArray[np.float32], part: slice, l1: NDArray[np.float32], l2: NDArray[np.float32],
+    gradients: NDArray[np.float32], part: slice, columns: NDArray[np.float32], frozen_rows: int,
 ) -> None:  # fmt: skip
     """Update rows[found[part]] by the sum over threads of gradients[:, part].
 
-    `l1` and `l2` are each column's own penalties, against the summed loss; the rule's are added.
+    `columns` is [3, width]: each one's own L1 and L2, against the summed loss, to which the rule's are
+    added; and 1 if it is frozen in the first `frozen_rows` rows. A row of -1 is passed over.
     """
     scale = np.float32(1 if rule.kind == "ftrl" else loss_scale)
-    penalties = np.stack([l1 * scale + np.float32(rule.l1), l2 * scale + np.float32(rule.l2)])
+    penalties = columns * np.array([[scale], [scale], [1]], np.float32) + np.array(
+        [[rule.l1], [rule.l2], [0]], np.float32
+    )
     settings, states = rule.settings(step, loss_scale), len(rule.states)
-    _update_rows(_KINDS[rule.kind], states, settings, penalties, rows, header, found, gradients, part.start, part.stop)
+    _update_rows(
+        _KINDS[rule.kind],
+        states,
+        settings,
+        penalties,
+        rows,
+        header,
+        found,
+        gradients,
+        part.start,
+        part.stop,
+        frozen_rows,
+    )
 
 
 def update_flat(
@@ -107,7 +122,7 @@ def _update(
 @kernel
 def _update_rows(
     kind: int, states: int, settings: F32, penalties: F32x2, rows: F32x2, header: int, found: I32, gradients: F32x3,
-    start: int, stop: int,
+    start: int, stop: int, frozen_rows: int,
 ) -> None:  # fmt: skip
     stride, width = rows.shape[1], penalties.shape[1]
     threads, distinct, wide = gradients.shape
@@ -115,13 +130,18 @@ def _update_rows(
         ahead = peek(found, min(i + _AHEAD, stop - 1)) * stride
         for line in range(header, min(stride + LANES - 1, 8 * LANES), LANES):
             prefetch(rows, ahead + line)
-        for d in range(0, width, LANES):
+        row = peek(found, i)
+        for d in range(0, width if row >= 0 else 0, LANES):
             gradient = load(gradients, i * wide + d, LANES)
             for thread in range(1, threads):
                 gradient = gradient + load(gradients, (thread * distinct + i) * wide + d, LANES)
             l1, l2 = load(penalties, d, width - d), load(penalties, width + d, width - d)
-            at = peek(found, i) * stride + header + d
+            at = row * stride + header + d
+            before = load(rows, at, width - d)
             _update(kind, states, settings, rows, at, width, width - d, gradient, l1, l2)
+            if row < frozen_rows:
+                frozen = load(penalties, 2 * width + d, width - d)
+                store(rows, at, width - d, where_positive(frozen, before, load(rows, at, width - d)))
 
 
 @kernel

@@ -1,20 +1,19 @@
 """A collision-free, growing table."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrec.core import TrainingError
 from slotrec.core.kernels import aligned_empty
 from slotrec.core.simd import padded
 from slotrec.tables.group import TableGroup, name_hash
-from slotrec.tables.index import HEADER, MOST_ROWS, Index, gather, initialise
+from slotrec.tables.index import HEADER, gather, initialise
 from slotrec.tables.optimizers import Rule, update_rows
-from slotrec.tables.storage import RowStorage
+from slotrec.tables.rows import Rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,51 +33,53 @@ class Table:
 
     def __init__(self, group: TableGroup, states: tuple[str, ...], seed: int) -> None:
         self.group, self.states, self._seed = group, states, seed
-        self._l1, self._l2 = group.per_column("l1"), group.per_column("l2")
+        self._penalties = np.stack([group.per_column("l1"), group.per_column("l2"), np.zeros(group.width, np.float32)])
         self._spreads = group.per_column("init_std") * np.float32(math.sqrt(3))
         self._salts = np.concatenate([(name_hash(n) << 32) + np.arange(spec.dim) for n, spec in group.specs.items()])
         self.clear()
 
     def __len__(self) -> int:
-        return self._size
+        return len(self.rows)
 
     def clear(self) -> None:
-        self._size = 0
-        self._index = Index()
-        self._storage = RowStorage(HEADER + self.group.width * (1 + len(self.states)))
+        self.rows = Rows(self.group.name, self.group.width * (1 + len(self.states)))
+        self.freeze((), 0)
+
+    def freeze(self, names: Collection[str], rows: int) -> None:
+        """These tables' weights no longer change in the first `rows` rows. Ids that come later do train."""
+        self.frozen = [name for name in self.group.specs if name in names]
+        self.frozen_rows, self._penalties[2] = rows if self.frozen else 0, 0
+        for name in self.frozen:
+            self._penalties[2, self.group.columns[name]] = 1
 
     def pull(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], *, create: bool) -> Pulled:
         """The weights of these keys. An unknown key gets a new row if `create`, and otherwise reads as zeros."""
-        rows = self._find(ids, spaces, create)
+        rows = self.find(ids, spaces, create)
         vectors = aligned_empty(ids.size, padded(self.group.width))
-        gather(self._storage.array, rows, self.group.width, vectors)
+        gather(self.rows.array, rows, self.group.width, vectors)
         return Pulled(vectors, rows)
 
     def push(
         self, pulled: Pulled, gradients: NDArray[np.float32], part: slice, rule: Rule, step: int, loss_scale: float
     ) -> None:
-        """Update `part` of the rows that a creating `pull` gave. gradients: [threads, *pulled.vectors.shape]."""
+        """Update `part` of the rows that a `pull` found. gradients: [threads, *pulled.vectors.shape]."""
         if gradients.shape[1:] != pulled.vectors.shape or rule.states != self.states or part.stop > pulled.rows.size:
             raise ValueError("the gradients or the optimiser do not fit the pulled rows")
-        rows = self._storage.array
-        update_rows(rule, step, loss_scale, rows, HEADER, pulled.rows, gradients, part, self._l1, self._l2)
+        rows, found = self.rows.array, pulled.rows
+        update_rows(rule, step, loss_scale, rows, HEADER, found, gradients, part, self._penalties, self.frozen_rows)
 
     def dump(self, part: slice = slice(None)) -> dict[str, NDArray[Any]]:
         """Copies of some rows: "ids", "spaces", and "TABLE/weights" and "TABLE/STATE" for each table."""
-        rows = self._storage.array[: self._size][part]
-        header = rows[:, :HEADER].view(np.int32)
-        arrays: dict[str, NDArray[Any]] = {
-            "ids": header[:, :2].copy().view(np.int64).ravel(),
-            "spaces": header[:, 2].copy(),
-        }
+        rows = self.rows.array[: len(self)][part]
+        arrays: dict[str, NDArray[Any]] = dict(zip(("ids", "spaces"), self.rows.keys(part), strict=True))
         return arrays | {name: rows[:, columns].copy() for name, columns in self._layout().items()}
 
     def restore(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         """Add or overwrite the rows of a `dump`. What it lacks keeps its first value."""
-        rows = self._find(np.array(arrays["ids"]), np.array(arrays["spaces"]), create=True)
+        rows = self.find(np.array(arrays["ids"]), np.array(arrays["spaces"]), create=True)
         for name, columns in self._layout().items():
             if name in arrays:
-                self._storage.array[rows, columns] = arrays[name]
+                self.rows.array[rows, columns] = arrays[name]
 
     def _layout(self) -> dict[str, slice]:
         starts = {part: HEADER + i * self.group.width for i, part in enumerate(("weights", *self.states))}
@@ -88,18 +89,10 @@ class Table:
             for part, start in starts.items()
         }
 
-    def _find(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], create: bool) -> NDArray[np.int32]:
-        if ids.shape != spaces.shape:
-            raise ValueError("each id needs one space")
-        before = self._size
-        if create:
-            if before + ids.size > MOST_ROWS:
-                raise TrainingError(f"table {self.group.name} has reached its limit of {MOST_ROWS:,} rows.")
-            self._index.reserve(before + ids.size)
-            self._storage.reserve(before + ids.size)
-        array = self._storage.array
-        rows, size = self._index.find(ids, spaces, array, before, create)
-        if size > before:
-            initialise(array, array.view(np.int32), before, size, self._seed, self._salts, self._spreads)
-            self._size = size
-        return rows
+    def find(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], create: bool) -> NDArray[np.int32]:
+        """`Rows.find`, giving a new row its first values."""
+        before, found = len(self), self.rows.find(ids, spaces, create)
+        if len(self) > before:
+            array = self.rows.array
+            initialise(array, array.view(np.int32), before, len(self), self._seed, self._salts, self._spreads)
+        return found

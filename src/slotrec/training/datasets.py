@@ -7,9 +7,10 @@ from dataclasses import replace
 from slotrec.config import Dataset, Job
 from slotrec.core import Schema
 from slotrec.core.wording import listing, quote, suggest
-from slotrec.data import DataFile, IdRule, Layout, Source, list_files
+from slotrec.data import IdRule, Layout, Source
 from slotrec.models import Model
 from slotrec.training.blueprint import Blueprint
+from slotrec.training.feeds import Feed, files_of
 
 log = logging.getLogger("slotrec")
 
@@ -24,12 +25,7 @@ def is_libfm(job: Job, dataset: Dataset) -> bool:
         return True
     if declared:
         return False
-    if dataset.data_converter:
-        problem = "reader classes (data_converter) are not supported in this version."
-        raise job.places.error(
-            (*key, "data_converter"), f"{problem}\nGive slot text, with sparse_slots and dense_slots."
-        )
-    if dataset.format is None and all(_LIBFM_NAME.search(file.path.name) for file in _files(job, dataset)):
+    if dataset.format is None and all(_LIBFM_NAME.search(file.path.name) for file in files_of(job, dataset)):
         return True
     problem = f"dataset {quote(dataset.name)} declares no slots."
     raise job.places.error(key, f'{problem}\nAdd sparse_slots, as in "click user item", or set format: libfm.')
@@ -70,9 +66,10 @@ def _labels(job: Job, dataset: Dataset, names: list[str]) -> tuple[str, ...]:
     return (names[0],)
 
 
-def open_source(job: Job, dataset: Dataset, blueprint: Blueprint, model: Model) -> Source:
+def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model) -> Source:
     """The dataset, read with the network's slots in the network's order."""
-    places = {key: job.places.of("dataset", dataset.name, key) for key in Dataset.model_fields}
+    feed = _by_position(job, feed, blueprint) if feed.inferred else feed
+    dataset, places = feed.dataset, _places(job, feed.dataset)
     for key in ("padding", "hash_ids"):
         if key in dataset.model_fields_set and getattr(dataset, key) != (trained := getattr(blueprint, key)):
             log.warning("%s: the model was trained with %s: %s, which is used instead.", places[key], key, trained)
@@ -84,20 +81,56 @@ def open_source(job: Job, dataset: Dataset, blueprint: Blueprint, model: Model) 
         binary=model.labels == "binary",
         rules=_id_rules(model, blueprint.schema),
         hash_ids=blueprint.hash_ids,
+        outputs=feed.outputs,
         places=places,
     )
     return Source(
         dataset.name,
-        _files(job, dataset),
+        files_of(job, dataset),
         layout,
         batch_size=dataset.batch_size,
         max_bad_rows=dataset.max_bad_rows,
         cache=dataset.cache,
+        converter=feed.converter,
     )
 
 
-def _files(job: Job, dataset: Dataset) -> list[DataFile]:
-    return list_files(dataset.data_path, job.places.of("dataset", dataset.name, "data_path"), job.folder)
+def open_without_model(job: Job, dataset: Dataset) -> Source:
+    """To be looked at only: every declared slot is an input."""
+    libfm = is_libfm(job, dataset)
+    schema = Schema(("features",), (), ("label",)) if libfm else Schema(dataset.sparse_slots, dataset.dense_slots)
+    layout = Layout(
+        schema=schema,
+        format="libfm" if libfm else "slot",
+        padding=dataset.padding,
+        binary=False,
+        places=_places(job, dataset),
+    )
+    return Source(
+        dataset.name, files_of(job, dataset), layout, batch_size=dataset.batch_size, max_bad_rows=dataset.max_bad_rows
+    )
+
+
+def _places(job: Job, dataset: Dataset) -> dict[str, str]:
+    return {key: job.places.of("dataset", dataset.name, key) for key in Dataset.model_fields}
+
+
+def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:
+    """Outputs that nobody declared take the network's names, each kind in order, unless they have them already."""
+    dataset, wanted = feed.dataset, blueprint.schema
+    own = declared_schema(job, dataset, blueprint.choice.model)
+    kinds = [[*schema.sparse] for schema in (own, wanted)], [[slot.name for slot in s.dense] for s in (own, wanted)]
+    if all(set(theirs) <= set(ours) for ours, theirs in kinds) or any(len(a) != len(b) for a, b in kinds):
+        return feed
+    names = {label: label for label in own.labels} | dict(zip(own.labels, wanted.labels, strict=False))
+    for ours, theirs in kinds:
+        names |= dict(zip(ours, theirs, strict=True))
+    renamed = {
+        "sparse_slots": tuple(names[name] for name in dataset.sparse_slots),
+        "dense_slots": tuple(replace(slot, name=names[slot.name]) for slot in dataset.dense_slots),
+        "label": tuple(names[name] for name in own.labels) or None,
+    }
+    return replace(feed, dataset=dataset.model_copy(update=renamed), outputs=tuple(names[n] for n in feed.outputs))
 
 
 def _fitted_schema(job: Job, dataset: Dataset, blueprint: Blueprint) -> Schema:

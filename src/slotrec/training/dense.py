@@ -1,8 +1,10 @@
 """The optimiser of a model's own parameters, which it keeps end to end in one buffer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from slotrec.core.simd import LANES, padded
@@ -25,6 +27,7 @@ class DenseOptimizer:
         self._gradients = torch.zeros(0, size, device=device)
         self._slots: list[list[Tensor]] = []
         self._arrays: dict[int, tuple[Arrays, Arrays]] = {}
+        self._frozen: tuple[Tensor, Tensor] | None = None
         for parameter, span in zip(self.parameters, self._spans, strict=True):
             parameter.data = self.values[0, span].view_as(parameter).copy_(parameter.data)
 
@@ -33,6 +36,14 @@ class DenseOptimizer:
         for name, parameter, span in zip(self.names, self.parameters, self._spans, strict=True):
             for row, state in enumerate(self._states, 1):
                 yield f"{name}/{state}", self.values[row, span].view_as(parameter)
+
+    def freeze(self, masks: Mapping[str, NDArray[np.bool_]]) -> None:
+        """Each update puts back the values that these parameters now have where their masks are true."""
+        mask = torch.zeros_like(self.values[0], dtype=torch.bool)
+        for name, span in zip(self.names, self._spans, strict=True):
+            if name in masks:
+                mask[span] = torch.tensor(masks[name].ravel())
+        self._frozen = (mask, self.values[0].clone()) if mask.any() else None
 
     def reserve(self, lanes: int) -> None:
         if lanes > len(self._gradients):
@@ -62,11 +73,14 @@ class DenseOptimizer:
 
     def update(self, rule: Rule, step: int, loss_scale: float, lane: int, lanes: int) -> None:
         """Apply one lane's part of the sum of all lanes' gradients."""
+        part = share(self.values.shape[1], lane, lanes, LANES)
         if self.values.is_cpu:
-            part = share(self.values.shape[1], lane, lanes, LANES)
             update_flat(rule, step, loss_scale, self.values.numpy(), self._gradients[:lanes].numpy(), part)
         else:
             update_on_device(rule, step, loss_scale, self.values, self._gradients[0])
+        if self._frozen:
+            (mask, kept), weights = self._frozen, self.values[0, part]
+            torch.where(mask[part], kept[part], weights, out=weights)
 
 
 def update_on_device(rule: Rule, step: int, loss_scale: float, values: Tensor, gradient: Tensor) -> None:

@@ -11,17 +11,17 @@ from typing import Any
 from slotrec.checkpoint import BEST, Checkpoint
 from slotrec.config import Job
 from slotrec.core import CheckpointError, DataError, Interrupted, Pass
-from slotrec.core.wording import printable, quote
+from slotrec.core.wording import count, printable, quote
 from slotrec.data import Order, Position
 from slotrec.training.blueprint import differences
 from slotrec.training.compute import Compute
 from slotrec.training.loop import PassState, run_pass
 from slotrec.training.network import Network
-from slotrec.training.plan import Task
 from slotrec.training.plateau import Plateau
 from slotrec.training.scores import Scores
 from slotrec.training.step import Stepper
 from slotrec.training.stopping import StopRequest
+from slotrec.training.task import Task
 
 log = logging.getLogger("slotrec")
 
@@ -33,27 +33,61 @@ class Fit:
         self._job, self._task, self._network, self._compute = job, task, network, compute
         self._dataset = job.config.dataset[task.phase.dataset_name]
         self._reduction = job.config.hyper_parameters.loss_reduction or task.blueprint.choice.loss_reduction
-        self.epoch = self.step = 0
+        self._source = task.source
+        self.epoch = self.step = self._saved = self._shrinks = 0
         self._pass = PassState(Scores(network.model))
         self._plateau = Plateau()
-        self._owes_epoch_checkpoint = False
 
     @property
     def finished(self) -> bool:
         return self.epoch >= self._task.runner.epochs or self._plateau.stopped
 
-    def run(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
-        if self._owes_epoch_checkpoint:
-            self._save_epoch()
-        while not self.finished:
-            report(self._train(stop))
-            best = self._validate(stop, report)
-            self.epoch, self._pass = self.epoch + 1, PassState(Scores(self._network.model))
-            if best:
-                self._save(self._task.shelf.epoch_path(BEST))
-            self._save_epoch()
+    @property
+    def unsaved(self) -> bool:
+        """Whether the last whole epoch has no checkpoint that it could have."""
+        return self._task.shelf.epochs is not None and self._saved < self.epoch and not self._pass.batches
 
-    def _train(self, stop: StopRequest) -> Pass:
+    def run(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        self.save_epoch()  # one that a kill came just before
+        while not self.finished:
+            self.run_epoch(stop, report)
+            self.save_epoch()
+
+    def run_epoch(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        report(self._train(stop))
+        best = self._validate(stop, report)
+        self._end_epoch()
+        if best:
+            self._save(self._task.shelf.epoch_path(BEST))
+
+    def save_epoch(self, always: bool = False) -> None:
+        if self.unsaved and (always or self._task.saves_epoch(self.epoch - 1) or self.finished):
+            self._save(path := self._task.shelf.epoch_path(self._epoch_name(self.epoch - 1)))
+            self._saved = self.epoch
+            if path and (keep := self._task.runner.keep_checkpoints):
+                self._task.shelf.prune(keep, path)
+
+    def _end_epoch(self) -> None:
+        self.epoch, self._pass = self.epoch + 1, PassState(Scores(self._network.model))
+
+    def _epoch_name(self, epoch: int) -> str:
+        return str(epoch)
+
+    def _age(self) -> int:
+        """How often bounded tables are to have shrunk before this epoch trains."""
+        return self.epoch
+
+    def _shrink(self) -> None:
+        """At an epoch's start, so that the checkpoint before it holds what was validated."""
+        age = self._age()
+        for ledger in self._network.bounded if age > self._shrinks else ():
+            evicted = count(sum(ledger.shrink() for _ in range(age - self._shrinks)), "row")
+            log.info(
+                "Table %s: evicted %s, kept %s.", quote(ledger.table.group.name), evicted, f"{len(ledger.table):,}"
+            )
+        self._shrinks = age
+
+    def _train(self, stop: StopRequest, name: str | None = None) -> Pass:
         task, interval = self._task, self._task.runner.save_step_interval
 
         def after_step() -> None:
@@ -62,9 +96,10 @@ class Fit:
             if interval and (self._pass.batches - 1) % interval == 0:
                 self._save_step()
 
+        self._shrink()
         return run_pass(
-            task, task.source, Stepper(self._network, self._compute, True, self._reduction == "sum"), self._order(),
-            self._pass, epoch=self.epoch, after_step=after_step, rate_scale=self._plateau.rate_scale,
+            task, self._source, Stepper(self._network, self._compute, True, self._reduction == "sum"), self._order(),
+            self._pass, epoch=self.epoch, after_step=after_step, rate_scale=self._plateau.rate_scale, name=name,
         )  # fmt: skip
 
     def _order(self) -> Order:
@@ -103,16 +138,12 @@ class Fit:
                 else f"stopped by {stop.signal}. Nothing was saved, as the runner has no save_checkpoint_path."
             )
 
-    def _save_epoch(self) -> None:
-        if self._task.saves_epoch(self.epoch - 1) or self.finished:
-            self._save(self._task.shelf.epoch_path(self.epoch - 1))
-
     def _save_step(self) -> Path | None:
         shelf, keep = self._task.shelf, self._task.runner.keep_step_checkpoints
         path = shelf.step_path(self.epoch, self._pass.batches - 1)
         self._save(path)
         if path and keep:
-            shelf.prune_steps(keep, path)
+            shelf.prune(keep, path)
         return path
 
     def _save(self, path: Path | None) -> None:
@@ -131,7 +162,8 @@ class Fit:
                 "seconds": state.seconds,
                 "time": state.time,
                 "plateau": asdict(self._plateau),
-                "data": self._task.source.fingerprint,
+                "shrinks": self._shrinks,
+                "data": self._source.fingerprint,
                 "validation_data": self._task.validation and self._task.validation.fingerprint,
             },
             "settings": self._settings(),
@@ -150,6 +182,7 @@ class Fit:
             **self._task.blueprint.to_json(),
             **order,
             "batch_size": self._dataset.batch_size,
+            "periods": None,
             "loss_reduction": self._reduction,
             "optimizer": asdict(self._network.dense_rule),
             "sparse_optimizer": asdict(self._network.table_rule),
@@ -164,24 +197,18 @@ class Fit:
                 f"{checkpoint}: cannot resume with other settings: {'; '.join(changed[:5])}.\n"
                 "Set them back; or leave out --resume, with this checkpoint as init_model_path to keep its weights."
             )
-        if progress["data"] != self._task.source.fingerprint:
-            problem = f"the files of dataset {quote(self._dataset.name)} have changed since {checkpoint} was saved"
-            if progress["batches"]:
-                raise CheckpointError(
-                    f"{problem}, so its position within the epoch means nothing.\n"
-                    "Put the files back; or leave out --resume, with this checkpoint as init_model_path."
-                )
-            log.warning("%s.", problem)
+        self._check_data(checkpoint)
         runner = self._task.runner
         origin = stored["config"]["runner"].get(runner.name, {}).get("init_model_path")
         if runner.init_model_path not in (None, origin):
             warning = "init_model_path has no effect: %s is resumed, whose run started from %s."
             log.warning(warning, checkpoint, quote(origin) if origin else "fresh weights")
         self._network.load(checkpoint)
+        self._network.load_frozen(checkpoint)
         self._reuse(Compute(**stored["compute"]))
         self.epoch, self.step, self._plateau = progress["epoch"], progress["step"], Plateau(**progress["plateau"])
         self._plateau.apply_patience(runner.validation)
-        if self.epoch > runner.epochs:
+        if self.epoch > runner.epochs and not runner.periods:
             log.warning("epochs is %d, but the run has already trained %d. Those are kept.", runner.epochs, self.epoch)
         validation = self._task.validation
         if validation and progress.get("validation_data") not in (None, validation.fingerprint):
@@ -193,11 +220,22 @@ class Fit:
         self._pass = PassState(self._pass.scores, progress["batches"], position, progress["seconds"], progress["time"])
         if progress["batches"]:
             self._pass.scores.merge(checkpoint.read("metrics"))
-        self._owes_epoch_checkpoint = checkpoint.path.name == BEST
+        self._saved, self._shrinks = self.epoch - (checkpoint.path.name == BEST), progress.get("shrinks", self.epoch)
         if self.finished:
             log.info("Runner %s had already finished, at %s.", quote(self._task.runner.name), checkpoint)
         else:
             log.info("Resuming from %s: epoch %d, batch %d.", checkpoint, self.epoch, progress["batches"])
+
+    def _check_data(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.manifest["progress"]
+        if progress["data"] != self._source.fingerprint:
+            problem = f"the files of dataset {quote(self._dataset.name)} have changed since {checkpoint} was saved"
+            if progress["batches"]:
+                raise CheckpointError(
+                    f"{problem}, so its position within the epoch means nothing.\n"
+                    "Put the files back; or leave out --resume, with this checkpoint as init_model_path."
+                )
+            log.warning("%s.", problem)
 
     def _reuse(self, stored: Compute) -> None:
         if stored.device != self._compute.device:

@@ -10,14 +10,15 @@ from slotrec.core import Pass
 from slotrec.core.wording import count, printable
 from slotrec.data import Order, Position, Source
 from slotrec.reader import prefetch
-from slotrec.training.plan import Task
+from slotrec.training.dump import dumping
 from slotrec.training.progress import metered
 from slotrec.training.scores import Scores
 from slotrec.training.step import Prepared, Stepper
+from slotrec.training.task import Task
 
 log = logging.getLogger("slotrec")
 
-_BATCHES_AHEAD = 8
+_ROWS_AHEAD, _BATCHES_AHEAD = 32_768, range(4, 33)
 
 
 @dataclass
@@ -34,11 +35,19 @@ class PassState:
 def run_pass(
     task: Task, source: Source, stepper: Stepper, order: Order, state: PassState, *,
     epoch: int, after_step: Callable[[], None], rate_scale: float = 1.0, checkpoint: str | None = None,
+    name: str | None = None,
 ) -> Pass:  # fmt: skip
-    """Go on from `state` to the end of the data. The time spent in `after_step` is not counted."""
+    """Go on from `state` to the end of the data. The time spent in `after_step` is not counted.
+
+    `name` is that of the epoch, if it is not its number.
+    """
     threads = stepper.compute.threads
     reading = source.read(order, state.position, threads)
-    title = f"{task.title(source.name)} epoch {epoch}"
+    depth = min(max(_ROWS_AHEAD // source.batch_size, _BATCHES_AHEAD[0]), _BATCHES_AHEAD[-1])
+    title = f"{task.title(source.name)} {f'period {name}' if name else f'epoch {epoch}'}"
+    dump_path = task.dump_path(name or str(epoch), checkpoint) if stepper.training or checkpoint or name else None
+    if dump_path and name and not stepper.training:
+        dump_path = dump_path.with_name(f"{dump_path.name}_before")
 
     def prepared(first: int) -> Iterator[tuple[Prepared, Position]]:
         with closing(iter(reading)) as batches:
@@ -47,8 +56,10 @@ def run_pass(
 
     with (
         stepper.running(),
-        metered(title, task.runner.print_interval) as meter,
-        closing(prefetch(prepared(state.batches), _BATCHES_AHEAD if threads > 1 else 0)) as batches,
+        metered(title, task.runner.print_interval, (stepper.training, epoch)) as meter,
+        dumping(dump_path, state.batches) as dump,
+        closing(prefetch(prepared(state.batches), depth if threads > 1 else 0)) as batches,
+        closing(reading),
     ):
         started = time.perf_counter()
         for batch, position in batches:
@@ -56,6 +67,7 @@ def run_pass(
             loss, outputs = stepper.step(batch, rate_scale)
             stepped, on_tables = time.perf_counter(), stepper.table_seconds - on_tables
             state.scores.update(loss, outputs, batch.batch)
+            dump(loss, outputs, batch.batch)
             meter.advance(state.batches, len(batch.batch), loss, state.scores.rows, reading.expected_rows)
             state.batches, state.position = state.batches + 1, position
             state.time["read"] += arrived - started

@@ -1,16 +1,18 @@
 """A model with its tables and optimisers: all the weights of a task, and their way into and out of a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from slotrec.checkpoint import Checkpoint, restore_tables, table_parts
+from slotrec.checkpoint import Checkpoint, ledger_parts, restore_ledgers, restore_tables, table_parts
 from slotrec.checkpoint.format import Arrays
 from slotrec.config import Job, Optimizer
 from slotrec.core import CheckpointError
 from slotrec.core.wording import quote
-from slotrec.tables import Rule, Table, group_tables
+from slotrec.tables import Ledger, Limits, Rule, Table, group_tables
 from slotrec.training.blueprint import Blueprint, differences
 from slotrec.training.dense import DenseOptimizer
 
@@ -26,21 +28,53 @@ def rules_of(job: Job) -> tuple[Rule, Rule]:
     return rule(given.optimizer), rule(given.sparse_optimizer or given.optimizer)
 
 
+def limits_of(job: Job) -> Limits | None:
+    given = job.config.hyper_parameters.table_limits
+    return Limits(**given.model_dump(include=set(type(given).model_fields))) if given else None
+
+
 class Network:
     """`rules` is None for a network that is only scored, which then keeps no optimiser state."""
 
-    def __init__(self, blueprint: Blueprint, rules: tuple[Rule, Rule] | None, seed: int, device: str) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        rules: tuple[Rule, Rule] | None,
+        seed: int,
+        device: str,
+        limits: Limits | None = None,
+    ) -> None:
         self.blueprint, self.device = blueprint, torch.device(device)
         self.dense_rule, self.table_rule = rules or (Rule(kind="sgd"), Rule(kind="sgd"))
         self.model = blueprint.build(seed).to(self.device)
         self.dense = DenseOptimizer(self.model, self.dense_rule.states, self.device)
         groups = group_tables(self.model.tables, blueprint.schema)
         self.tables = [Table(group, self.table_rule.states, seed) for group in groups]
+        self.ledgers = [
+            Ledger(table, limits) if limits and table.group.spec.size is None else None for table in self.tables
+        ]
         self.updates = 0
+        self._frozen: dict[str, NDArray[np.bool_]] = {}
+
+    def freeze(self, parts: Mapping[str, NDArray[np.bool_] | None], rows: Mapping[str, int] | None = None) -> None:
+        """Tables, and entries of `state_dict`: all their values, or those of a mask. `rows` default to all."""
+        for table in self.tables:
+            table.freeze(parts, max((rows or {}).get(name, 0) for name in table.group.specs) if rows else len(table))
+        shapes = {name: value.shape for name, value in self.model.state_dict().items() if name in parts}
+        self._frozen = {n: np.ones(shape, bool) if (mask := parts[n]) is None else mask for n, shape in shapes.items()}
+        self.dense.freeze(self._frozen)
+
+    def set_mode(self, training: bool) -> None:
+        """A module whose buffers are frozen, as batch norm's statistics are, stays in evaluation."""
+        self.model.train(training)
+        for name, _ in self.model.named_buffers():
+            if name in self._frozen:
+                self.model.get_submodule(name.rpartition(".")[0]).training = False
 
     def describe(self) -> dict[str, Any]:
         tables = {
             name: {"dim": spec.dim, "share_ids": spec.share_ids, "rows": len(table)}
+            | ({"frozen_rows": table.frozen_rows} if name in table.frozen else {})
             for table in self.tables
             for name, spec in table.group.specs.items()
         }
@@ -56,6 +90,23 @@ class Network:
         yield "dense", {name: value.cpu().numpy() for name, value in self.model.state_dict().items()}
         yield "optimizer", {name: value.cpu().numpy() for name, value in self.dense.states()}
         yield from table_parts(self.tables)
+        yield from ledger_parts(self.bounded)
+        if self._frozen:
+            yield "frozen", self._frozen
+
+    @property
+    def bounded(self) -> list[Ledger]:
+        return [ledger for ledger in self.ledgers if ledger is not None]
+
+    def load_frozen(self, checkpoint: Checkpoint) -> None:
+        rows = {
+            name: about["frozen_rows"]
+            for name, about in checkpoint.manifest["tables"].items()
+            if "frozen_rows" in about
+        }
+        self.freeze(
+            {**dict.fromkeys(rows), **(checkpoint.read("frozen") if "frozen" in checkpoint.parts else {})}, rows
+        )
 
     def load(self, checkpoint: Checkpoint) -> bool:
         """Take the checkpoint's weights. Returns whether its optimisers are ours, and so their states came too."""
@@ -72,6 +123,7 @@ class Network:
                     view.copy_(torch.from_numpy(states[name].copy()))
             self.updates = stored["updates"]
         restore_tables(checkpoint, self.tables, with_states=alike)
+        restore_ledgers(checkpoint, self.bounded)
         return alike
 
     def _check_fit(self, checkpoint: Checkpoint, shapes: dict[str, list[int]]) -> None:
@@ -91,4 +143,5 @@ class Network:
             raise CheckpointError(
                 f"{checkpoint}: the weights do not fit model {quote(self.blueprint.choice.name)}: "
                 f"{'; '.join(changed[:3])}.\nUse the slots and hyper_parameters that the checkpoint was trained with."
+                " To load only what matches, name it in init_pretraining_model_path."
             )

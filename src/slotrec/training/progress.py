@@ -17,9 +17,15 @@ _QUIET_SECONDS = 10
 
 
 class Meter:
-    """Logs every `interval` batches; without an interval or a bar, every ten seconds."""
+    """Logs every `interval` batches; without an interval or a bar, every ten seconds.
 
-    def __init__(self, title: str, interval: int | None, bar: progress.Progress | None) -> None:
+    `about` is (training, epoch). A record's `figures` are those two, the batch, the seconds and the loss.
+    """
+
+    def __init__(
+        self, title: str, interval: int | None, about: tuple[bool, int], bar: progress.Progress | None
+    ) -> None:
+        self._about = about
         self._title, self._interval, self._bar = title, interval, bar
         self._task = bar.add_task(title, total=None, loss="") if bar else None
         self._since, self._rows, self._loss = time.perf_counter(), 0, 0.0
@@ -35,15 +41,22 @@ class Meter:
         due = batch and batch % self._interval == 0 if self._interval else not self._bar and seconds > _QUIET_SECONDS
         if due:
             speed = f"{self._rows / seconds:,.0f}"
-            log.info("%s, batch %d: loss %.4f, %s rows/s", self._title, batch, mean, speed)
+            log.info(
+                "%s, batch %d: loss %.4f, %s rows/s",
+                self._title,
+                batch,
+                mean,
+                speed,
+                extra={"figures": (*self._about, batch, seconds, mean)},
+            )
             self._since, self._rows, self._loss = time.perf_counter(), 0, 0.0
 
 
 @contextmanager
-def metered(title: str, interval: int | None) -> Iterator[Meter]:
+def metered(title: str, interval: int | None, about: tuple[bool, int]) -> Iterator[Meter]:
     title = printable(title)
     if not (sys.stderr and sys.stderr.isatty() and log.isEnabledFor(logging.INFO)):
-        yield Meter(title, interval, None)
+        yield Meter(title, interval, about, None)
         return
     columns = (
         progress.TextColumn("{task.description}", markup=False),
@@ -52,4 +65,4 @@ def metered(title: str, interval: int | None) -> Iterator[Meter]:
         progress.TimeRemainingColumn(),
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield Meter(title, interval, bar)
+        yield Meter(title, interval, about, bar)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job
 from slotrec.core import CheckpointError, Interrupted, Pass
 from slotrec.core.kernels import load_kernels
@@ -14,11 +15,13 @@ from slotrec.training.blueprint import Blueprint
 from slotrec.training.compute import Compute
 from slotrec.training.fit import Fit
 from slotrec.training.loop import PassState, run_pass
-from slotrec.training.network import Network, rules_of
-from slotrec.training.plan import Task
+from slotrec.training.network import Network, limits_of, rules_of
+from slotrec.training.periods import PeriodFit
 from slotrec.training.scores import Scores
 from slotrec.training.step import Stepper
 from slotrec.training.stopping import StopRequest
+from slotrec.training.task import Task
+from slotrec.training.weights import Foreign, Tuning, take_weights
 
 log = logging.getLogger("slotrec")
 
@@ -29,12 +32,17 @@ class Context:
 
     job: Job
     tasks: Sequence[Task]
-    report: Callable[[Pass], None]
+    on_pass: Callable[[Pass], None]
     resources: ExitStack
     stop: StopRequest = field(default_factory=StopRequest)
     computes: dict[str, Compute] = field(default_factory=dict)
     networks: dict[str, Network] = field(default_factory=dict)
     fits: dict[str, Fit] = field(default_factory=dict)
+    passes: list[Pass] = field(default_factory=list)
+
+    def report(self, result: Pass) -> None:
+        self.passes.append(result)
+        self.on_pass(result)
 
     def stop_if_asked(self) -> None:
         if self.stop.signal:
@@ -56,9 +64,9 @@ class NetworkStage:
 
     def build_network(self, context: Context) -> None:
         for task in context.tasks:
-            rules = rules_of(context.job) if task.runner.trains else None
+            rules, limits = (rules_of(context.job), limits_of(context.job)) if task.runner.trains else (None, None)
             device = context.computes[task.phase.name].device
-            context.networks[task.phase.name] = Network(task.blueprint, rules, context.job.config.seed, device)
+            context.networks[task.phase.name] = Network(task.blueprint, rules, context.job.config.seed, device, limits)
 
 
 class StartupStage:
@@ -68,12 +76,16 @@ class StartupStage:
         for task in context.tasks:
             if task.runner.trains:
                 network, compute = context.networks[task.phase.name], context.computes[task.phase.name]
-                fit = context.fits[task.phase.name] = Fit(context.job, task, network, compute)
+                kind = PeriodFit if task.runner.periods else Fit
+                fit = context.fits[task.phase.name] = kind(context.job, task, network, compute)
                 if task.resumes:
                     self._resume(task, fit)
                 else:
                     self._warm_start(task, network)
                     task.shelf.start_afresh()
+                for ledger in network.bounded:
+                    ledger.adopt()
+        context.resources.enter_context(context.stop.listening())  # from here on there is something to save
 
     def _resume(self, task: Task, fit: Fit) -> None:
         if (latest := task.shelf.latest()) is None:
@@ -89,7 +101,9 @@ class StartupStage:
             raise CheckpointError(
                 f"training starts from one checkpoint. Set init_model_path to one of {listing(found)}."
             )
-        if found:
+        if found and (isinstance(found[0], Foreign) or task.tuning != Tuning()):
+            take_weights(network, found[0], task.tuning)
+        elif found and isinstance(found[0], Checkpoint):
             states = "and optimiser state " if network.load(found[0]) else ""
             log.info("Starting from the weights %sof %s.", states, found[0])
 
@@ -105,19 +119,23 @@ class RunnerStage:
                 log.info("Training %s on %s, %s, %s.", quote(model), compute.device, threads, compute.precision)
                 context.fits[task.phase.name].run(context.stop, context.report)
             else:
-                self._score(context, task, context.networks[task.phase.name], compute)
+                self.score(context, task)
 
-    def _score(self, context: Context, task: Task, network: Network, compute: Compute) -> None:
+    def score(self, context: Context, task: Task) -> None:
+        network, compute = context.networks[task.phase.name], context.computes[task.phase.name]
         for checkpoint in task.checkpoints():
-            if Blueprint.from_checkpoint(checkpoint, task.blueprint.choice) != task.blueprint:
+            if isinstance(checkpoint, Foreign):
+                take_weights(network, checkpoint, Tuning())
+            elif Blueprint.from_checkpoint(checkpoint, task.blueprint.choice) == task.blueprint:
+                network.load(checkpoint)
+            else:
                 raise CheckpointError(
                     f"{checkpoint} was trained with other slots or options than the checkpoints beside it.\n"
                     "Set init_model_path to one checkpoint."
                 )
-            network.load(checkpoint)
             result = run_pass(
                 task, task.source, Stepper(network, compute, False), Order(seed=context.job.config.seed),
-                PassState(Scores(network.model)), epoch=checkpoint.manifest["epoch"], after_step=context.stop_if_asked,
+                PassState(Scores(network.model)), epoch=checkpoint.epoch, after_step=context.stop_if_asked,
                 checkpoint=str(checkpoint.path),
             )  # fmt: skip
             context.report(result)
@@ -139,16 +157,22 @@ class Stages:
     runner: type[RunnerStage] = RunnerStage
     terminal: type[TerminalStage] = TerminalStage
 
+    def drive(self, context: Context) -> None:
+        """The first four, in order."""
+        self.instance().instance(context)
+        self.network().build_network(context)
+        self.startup().startup(context)
+        self.runner().run(context)
 
-def run_tasks(job: Job, planned: Sequence[Sequence[Task]], stages: Stages, report: Callable[[Pass], None]) -> None:
+
+def run_tasks(
+    job: Job, planned: Sequence[Sequence[Task]], stages: Stages, report: Callable[[Pass], None],
+    drive: Callable[[Context, Stages], None] = lambda context, stages: stages.drive(context),
+) -> None:  # fmt: skip
     for tasks in planned:
         with ExitStack() as resources:
             context = Context(job, tasks, report, resources)
             resources.callback(stages.terminal().terminal, context)
-            stages.instance().instance(context)
-            stages.network().build_network(context)
-            stages.startup().startup(context)
-            with context.stop.listening():
-                stages.runner().run(context)
+            drive(context, stages)
             if tasks is not planned[-1]:
                 context.stop_if_asked()

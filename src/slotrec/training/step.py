@@ -41,6 +41,7 @@ class Prepared:
     batch: Batch
     lookups: list[Lookup]
     key: tuple[int, int, int]
+    counts: list[NDArray[np.float32]]  # of each lookup's ids, where tables are bounded
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +73,7 @@ class Stepper:
     @contextmanager
     def running(self) -> Iterator[None]:
         threads, device = self.compute.threads, self._network.device
-        self._model.train(self.training)
+        self._network.set_mode(self.training)
         generators = (
             nullcontext() if self._row_wise else torch.random.fork_rng([device] if device.index is not None else [])
         )
@@ -83,7 +84,11 @@ class Stepper:
         """The part of a step that reads no weights, and so can run ahead."""
         if type(self._model).sample is not Model.sample:
             batch = self._model.sample(batch, np.random.default_rng([*key[:2], _SAMPLING, key[2]]), self.training)
-        return Prepared(batch, [plan_lookup(table.group, batch) for table in self._network.tables], key)
+        lookups, counts = [plan_lookup(table.group, batch) for table in self._network.tables], []
+        if self.training and self._network.bounded:
+            clicks = batch.labels[:, 0] if self._model.labels == "binary" else np.zeros(len(batch), np.float32)
+            counts = [lookup.counts(clicks) for lookup in lookups]
+        return Prepared(batch, lookups, key, counts)
 
     def step(self, prepared: Prepared, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         """The batch's mean loss and outputs; in training, from before the update."""
@@ -91,9 +96,12 @@ class Stepper:
         lanes = max(min(self._most_lanes, size // _LEAST_ROWS_A_LANE), 1)
         loss_scale = 1.0 if self._summed_loss else 1 / size
         with self._on_tables():
+            for ledger, lookup, counts in zip(network.ledgers, prepared.lookups, prepared.counts, strict=False):
+                if ledger is not None:
+                    ledger.admit(lookup.ids, lookup.spaces, counts)
             pulls = [
-                table.pull(lookup.ids, lookup.spaces, create=self.training)
-                for table, lookup in zip(network.tables, prepared.lookups, strict=True)
+                table.pull(lookup.ids, lookup.spaces, create=self.training and ledger is None)
+                for table, ledger, lookup in zip(network.tables, network.ledgers, prepared.lookups, strict=True)
             ]
         shapes = (pulled.vectors.shape if self.training else (0, 0) for pulled in pulls)
         gradients = [aligned_empty(lanes, *shape) for shape in shapes]

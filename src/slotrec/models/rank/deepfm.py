@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from slotrec.core import Schema
+from slotrec.models.base import Axis
 from slotrec.models.fields import DeepOptions
 from slotrec.models.fused import Deep, Work
 from slotrec.models.inputs import Inputs
@@ -24,6 +25,9 @@ class DeepFM(FM):
 
     def forward(self, inputs: Inputs) -> Tensor:
         return super().forward(inputs) + self.deep(self.fields.flat(inputs.fields("factors"), inputs)).squeeze(1)
+
+    def axes(self) -> dict[str, Axis]:
+        return super().axes() | self.fields.first_layer("deep", self.deep, self.tables["factors"].dim)
 
     def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
         deep = Deep(work, "deep", self.fields, "factors", slice(1, 1 + self.tables["factors"].dim))

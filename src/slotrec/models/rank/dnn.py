@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from slotrec.core import Schema
+from slotrec.models.base import Axis
 from slotrec.models.fields import DeepOptions, FieldOptions, Fields, Size
 from slotrec.models.fused import Deep, FusedModel, Work, log_loss
 from slotrec.models.inputs import Inputs
@@ -27,6 +28,9 @@ class DNN(FusedModel):
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.deep(self.fields.flat(inputs.fields("embedding"), inputs)).squeeze(1)
+
+    def axes(self) -> dict[str, Axis]:
+        return self.fields.first_layer("deep", self.deep, self.tables["embedding"].dim)
 
     def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
         deep = Deep(work, "deep", self.fields, "embedding", slice(0, self.tables["embedding"].dim))

@@ -1,0 +1,86 @@
+"""Running and checking a job: this picks the models, readers, hooks and weights, and hands them down."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+from slotrec.api.models import NotBuiltInError, model_chooser
+from slotrec.api.survey import first_rows, first_samples, survey_rows, survey_samples
+from slotrec.config import Dataset, Job
+from slotrec.core import Pass, SlotrecError
+from slotrec.core.wording import printable, quote
+from slotrec.data import Source
+from slotrec.paddlerec.hooks import Hooks
+from slotrec.paddlerec.readers import converter_of
+from slotrec.paddlerec.weights import paddle_weights
+from slotrec.training import Stages, plan_job, run_tasks
+from slotrec.training.datasets import open_without_model
+from slotrec.training.feeds import Feeds, files_of
+
+log = logging.getLogger("slotrec")
+
+_DEBUG_SAMPLES = 10
+
+
+@contextmanager
+def _feeds(job: Job) -> Iterator[Feeds]:
+    with closing(Feeds(job, partial(converter_of, job))) as feeds:
+        yield feeds
+
+
+def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
+    with _feeds(job) as feeds:
+        if debugged := [dataset for dataset in job.datasets if dataset.reader_debug_mode]:
+            for dataset in debugged:
+                print("\n".join(map(printable, _first(job, feeds, dataset))), flush=True)
+            log.info("reader_debug_mode is set, so nothing is trained.")
+            return
+        planned, hooks = plan_job(job, model_chooser(job), resume, feeds, paddle_weights), Hooks(job)
+        run_tasks(job, planned, Stages(), report, hooks.drive)
+
+
+def check_job(job: Job) -> Iterator[str]:
+    """All that `run_job` checks, then a look at every row. Gives the lines of its report as they come."""
+    with _feeds(job) as feeds:
+        try:
+            tasks = [
+                task for tasks in plan_job(job, model_chooser(job), False, feeds, paddle_weights) for task in tasks
+            ]
+            Hooks(job)
+            verdict = "The config and its data can be read."
+        except NotBuiltInError as error:
+            log.warning("%s", error)
+            tasks, verdict = [], "The data can be read, but the job cannot run until its model is one of slotrec's."
+        seen: list[Source] = []
+        for source in (source for task in tasks for source in (task.source, task.validation) if source):
+            if source.files and not any((source.name, source.layout) == (other.name, other.layout) for other in seen):
+                seen.append(source)
+                yield from (*survey_rows(source), "")
+        for dataset in job.config.dataset.values():
+            try:
+                if not any(task.source.name == dataset.name for task in tasks) and dataset.name not in (
+                    s.name for s in seen
+                ):
+                    yield from (*_survey_alone(job, feeds, dataset), "")
+            except SlotrecError as error:
+                if dataset in job.datasets:
+                    raise
+                log.warning("dataset %s, which no runner of mode uses, cannot be read: %s", quote(dataset.name), error)
+        for task in tasks:
+            runner, verb = task.runner, "trains" if task.runner.trains else "evaluates"
+            yield f"runner {runner.name} {verb} {task.blueprint.choice.name} on dataset {task.source.name}"
+        yield verdict
+
+
+def _survey_alone(job: Job, feeds: Feeds, dataset: Dataset) -> list[str]:
+    if converter := feeds.converter(dataset.name):
+        return survey_samples(dataset.name, len(files_of(job, dataset)), feeds.samples(dataset.name), converter.batches)
+    return survey_rows(open_without_model(job, dataset))
+
+
+def _first(job: Job, feeds: Feeds, dataset: Dataset) -> list[str]:
+    if feeds.converter(dataset.name) is None:
+        return [f"dataset {dataset.name}:", *first_rows(open_without_model(job, dataset), _DEBUG_SAMPLES)]
+    with closing(feeds.samples(dataset.name, few=True)) as stream:
+        return [f"dataset {dataset.name}:", *first_samples(stream, _DEBUG_SAMPLES)]

@@ -1,0 +1,103 @@
+"""MultiSlot text: a sample a line, and for each of its outputs a count and that many values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slotrec.core import Ragged
+from slotrec.core.kernels import F32, I64, U8, kernel
+from slotrec.core.simd import peek
+from slotrec.core.wording import count, quote
+from slotrec.data.samples import Column, Samples
+from slotrec.data.splits import Text
+from slotrec.data.text_kernels import _first_token, _integer, _is_line_end, _is_space, _real, _skip_blanks
+
+_DONE, _BAD_COUNT, _BAD_VALUE, _SHORT, _LONG = range(5)
+_POSITION, _ROWS, _TOKEN, _OUTPUT = range(4)
+
+
+def parse_multislot(text: Text, outputs: Sequence[str] | None, most_bad: int) -> Samples:
+    """Origins are the starts of the text's own lines. Without `outputs`, the first line tells how many there are."""
+    width = len(outputs) if outputs else _count_outputs(text)
+    tokens = text.size // 2 + 1
+    ids, reals = np.empty(tokens, np.int64), np.empty(tokens, np.float32)
+    offsets, origins = np.zeros(tokens + width + 1, np.int64), np.empty(tokens // width + 1, np.int64)
+    is_real, state = np.zeros(tokens, np.uint8), np.zeros(4, np.int64)
+    refused: list[tuple[int | None, str]] = []
+    while len(refused) <= most_bad:
+        status = _parse(text.data, text.size, width, state, ids, reals, is_real, offsets, origins)
+        if status == _DONE:
+            break
+        start, number = int(state[_POSITION]), int(state[_OUTPUT])
+        line = text.line_at(start)
+        name = quote(outputs[number]) if outputs and number < width else f"number {number + 1}"
+        refused.append((start, _explain(status, line, int(state[_TOKEN]) - start, name, width)))
+        state[_POSITION] += len(line) + 1
+    rows, columns = int(state[_ROWS]), []
+    places = Ragged(np.arange(offsets[rows * width]), offsets[: rows * width + 1])
+    for number in range(width if rows else 0):
+        own = places.take(np.arange(rows) * width + number)
+        columns.append(Column("", (reals if is_real[own.values].any() else ids)[own.values], own.lengths))
+    return Samples(columns, origins[:rows], refused)
+
+
+def _count_outputs(text: Text) -> int:
+    lines = text.data[: text.size].tobytes().removeprefix(b"\xef\xbb\xbf").lstrip().splitlines()
+    tokens, at, width = lines[0].split() if lines else [], 0, 0
+    while at < len(tokens):
+        at, width = at + 1 + (int(tokens[at][:9]) if tokens[at].isdigit() else len(tokens)), width + 1
+    return max(width, 1)
+
+
+def _explain(status: int, line: bytes, at: int, name: str, width: int) -> str:
+    token = quote(b"".join(line[at:].split()[:1]).decode(errors="backslashreplace"))
+    problem = {
+        _BAD_COUNT: f"{token} stands where the count of output {name} belongs.",
+        _BAD_VALUE: f"{token}, in output {name}, is neither a 64-bit integer nor a finite float32 number.",
+        _SHORT: f"the line ends before output {name} does.",
+        _LONG: f"the line goes on, with {token}, after its {count(width, 'output')}.",
+    }[status]
+    form = "MultiSlot text has a count and that many values for each output, and nothing else."
+    return f"{problem}\n  {quote(line.decode(errors='backslashreplace'))}\n{form}"
+
+
+@kernel
+def _parse(
+    text: U8, end: int, width: int, state: I64, ids: I64, reals: F32, is_real: U8, offsets: I64, origins: I64
+) -> int:
+    """Like the kernels of `text_kernels`. Each value goes to both `ids` and `reals`, as its output's kind is open."""
+    while state[_POSITION] < end:
+        at = _first_token(text, state[_POSITION])
+        if _is_line_end(peek(text, at)):
+            state[_POSITION] = at + 1
+            continue
+        row = state[_ROWS]
+        used = offsets[row * width]
+        for output in range(width):
+            state[_TOKEN], state[_OUTPUT] = at, output
+            if _is_line_end(peek(text, at)):
+                return _SHORT
+            size, at = _integer(text, at)
+            if at < 0 or size < 0 or not _is_space(peek(text, at)):
+                return _BAD_COUNT
+            for _ in range(size):
+                token = state[_TOKEN] = _skip_blanks(text, at)
+                if _is_line_end(peek(text, token)):
+                    return _SHORT
+                value, at = _integer(text, token)
+                whole = at >= 0 and _is_space(peek(text, at))
+                number = float(value)
+                if not whole or value < 0:
+                    number, at = _real(text, token)
+                    if at < 0 or not _is_space(peek(text, at)):
+                        return _BAD_VALUE
+                ids[used], reals[used], is_real[used] = value, number, not whole
+                used += 1
+            offsets[row * width + output + 1] = used
+            at = _skip_blanks(text, at)
+        if not _is_line_end(peek(text, at)):
+            state[_TOKEN], state[_OUTPUT] = at, width
+            return _LONG
+        origins[row] = state[_POSITION]
+        state[_POSITION], state[_ROWS] = at + 1, row + 1
+    return _DONE

@@ -1,0 +1,103 @@
+"""MultiSlot text as a dataset's format, and from a command that each split is piped through."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import IO
+
+import numpy as np
+
+from slotrec.core import DataError
+from slotrec.core.lines import clean_lines
+from slotrec.core.wording import printable, quote
+from slotrec.data import children
+from slotrec.data.multislot import parse_multislot
+from slotrec.data.samples import Converter, Samples, Seed
+from slotrec.data.splits import Text, text_of
+
+MOST_OUTPUT = 256 << 20  # bytes from one split
+_STDERR_SHOWN = 2000
+
+
+class MultiSlotFiles(Converter):
+    name = "the MultiSlot text"
+
+    def __init__(self) -> None:
+        self._busy = children.Busy()
+
+    def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
+        return parse_multislot(text, outputs, most_bad)
+
+    def begin(self) -> None:
+        self._busy.begin()
+
+    def interrupt(self) -> None:
+        self._busy.interrupt()
+
+
+class Pipe(MultiSlotFiles):
+    """The command gets lines on its standard input, and never a file's name. `place` is its line of the config."""
+
+    split_bytes = 4 << 20  # larger than usual, since each one pays for starting the command
+
+    def __init__(self, command: str, place: str, seconds: float, environment: Mapping[str, str]) -> None:
+        super().__init__()
+        self._command, self._seconds, self._environment = command, seconds, environment
+        self.name = f"pipe_command {quote(command)} ({place})"
+
+    def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
+        starts, lines = clean_lines(text.data[: text.size].tobytes())
+        if not lines:
+            return Samples([])
+        environment = {**self._environment, "SLOTREC_SEED": str(np.random.SeedSequence(seed).generate_state(1)[0])}
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as errors:
+            size = given.write(b"\n".join([*lines, b""]))
+            given.seek(0)
+            options = {"stdin": given, "stdout": subprocess.PIPE, "stderr": errors, "env": environment}
+            with (
+                children.start(self._command, shell=True, **options) as child,
+                self._busy.waiting_for(child, self._seconds) as late,
+            ):
+                assert child.stdout is not None
+                if len(made := child.stdout.read(MOST_OUTPUT + 1)) > MOST_OUTPUT:
+                    children.kill(child)
+                status = child.wait()
+            problem = None
+            if late.is_set():
+                problem = f"was stopped after {self._seconds:g} s. If it is only slow, raise pipe_timeout"
+            elif len(made) > MOST_OUTPUT:
+                problem = f"wrote more than the limit of {MOST_OUTPUT >> 20} MiB for one split"
+            elif status:
+                problem = children.ending(status)
+            elif os.lseek(given.fileno(), 0, os.SEEK_CUR) < size and not _opens_its_input(self._command):
+                problem = "ended without reading all of its standard input, so rows would be lost"
+            said = _tail(errors)
+        if problem:
+            raise DataError(f"{text.where(starts[0])} or a later line: {self.name} {problem}.{said}")
+        return parse_output(made, text, starts, outputs, most_bad, f"in what {self.name} wrote, ", said)
+
+
+def parse_output(
+    made: bytes, text: Text, starts: Sequence[int], outputs: Sequence[str] | None, most_bad: int, lead: str, tail: str
+) -> Samples:
+    """The samples that a program `made` of the lines at `starts`. With one for each line, they are traced to it."""
+    samples = parse_multislot(text_of(text.file, 0, made), outputs, most_bad)
+    assert samples.origins is not None
+    own = clean_lines(made)[0] if samples.refused else samples.origins.tolist()
+    traced = dict(zip(own, starts, strict=True)) if len(own) == len(starts) else {}
+    origins = np.array([traced.get(start, 0) for start in samples.origins.tolist()], np.int64) if traced else None
+    refused = [(traced.get(start or 0), f"{lead}{problem}{tail}") for start, problem in samples.refused]
+    return replace(samples, origins=origins, refused=refused)
+
+
+def _opens_its_input(command: str) -> bool:
+    """Such a program has a position of its own, so ours tells nothing."""
+    return "/dev/stdin" in command
+
+
+def _tail(stream: IO[bytes]) -> str:
+    stream.seek(max(stream.seek(0, os.SEEK_END) - _STDERR_SHOWN, 0))
+    lines = [f"\n  {printable(line)}" for line in stream.read().decode(errors="replace").splitlines()]
+    return "\nIts standard error ends:" + "".join(lines) if lines else "\nIt wrote nothing to standard error."

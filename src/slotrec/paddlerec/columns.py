@@ -1,0 +1,66 @@
+"""A reader's samples, which are lists of Python values, as one array for each output."""
+
+from array import array
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Packed = tuple[NDArray[Any], NDArray[np.int64]]
+
+_FLAT = {list, tuple}
+
+
+def pack(cells: Sequence[Any]) -> Packed:
+    """One output of each sample: its values end to end, as int64 or floats, and their number in each sample.
+
+    A cell is a number, a numeric string, or any nesting of lists and arrays of those.
+    """
+    kinds = set(map(type, cells))
+    if kinds <= _FLAT:
+        values = list(chain.from_iterable(cells))
+        for code in ("q", "Q", "d") if not values or isinstance(values[0], int | float) else ():
+            with suppress(TypeError, OverflowError):
+                if code != "d" or any(isinstance(value, float) for value in values):
+                    return _viewed(array(code, values)), _lengths(cells)
+    if kinds == {np.ndarray} and len(types := {cell.dtype for cell in cells}) == 1 and types.pop().kind in "biuf":
+        joined = np.concatenate(cells, axis=None)
+        lengths = np.fromiter((cell.size for cell in cells), np.int64, len(cells))
+        return joined if joined.dtype.kind == "f" and joined.itemsize in (4, 8) else _widened(joined), lengths
+    flat = [_numbers(cell) for cell in cells]
+    values = list(chain.from_iterable(flat))
+    if any(isinstance(value, float) for value in values):
+        return _viewed(array("d", values)), _lengths(flat)
+    if outside := [value for value in values if not -(2**63) <= value < 2**64]:
+        raise ValueError(f"{outside[0]} does not fit in 64 bits")
+    return _viewed(array("Q", [value % 2**64 for value in values])), _lengths(flat)
+
+
+def _widened(values: NDArray[Any]) -> NDArray[Any]:
+    return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
+
+
+def _viewed(values: "array[Any]") -> NDArray[Any]:
+    return np.frombuffer(values, np.float64 if values.typecode == "d" else np.int64)
+
+
+def _lengths(cells: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, cells), np.int64, len(cells))
+
+
+def _numbers(cell: Any) -> list[Any]:
+    if isinstance(cell, int | float):
+        return [cell]
+    if isinstance(cell, str | bytes):
+        try:
+            return [int(cell)]
+        except ValueError:
+            return [float(cell)]
+    if hasattr(cell, "__array__"):
+        return _numbers(np.asarray(cell).ravel().tolist())
+    if not hasattr(cell, "__iter__") or isinstance(cell, dict):
+        raise TypeError(f"{cell!r:.60} is not a number")
+    return [number for part in cell for number in _numbers(part)]

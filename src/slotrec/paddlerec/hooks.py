@@ -1,0 +1,99 @@
+"""PaddleRec's stage hooks and user trainers, which drive slotrec's stages through a context dict."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from slotrec.config import Job, Runner, native_tree
+from slotrec.core import ConfigError
+from slotrec.core.wording import listing, quote, suggest
+from slotrec.paddlerec import framework
+from slotrec.paddlerec.framework import STAGES, Session
+from slotrec.paddlerec.loading import user_traceback
+from slotrec.paddlerec.readers import config_path, global_values
+from slotrec.paddlerec.shim import Shim
+from slotrec.training import Context, Stages
+
+log = logging.getLogger("slotrec")
+
+# PaddleRec's registered trainers. All that they once did is a matter of config keys here.
+TRAINERS = (
+    "GeneralTrainer", "FineTuningTrainer", "OnlineLearningTrainer", "SingleTrainer", "ClusterTrainer",
+    "CtrCodingTrainer", "CtrModulTrainer", "TDMSingleTrainer", "TDMClusterTrainer",
+)  # fmt: skip
+
+
+class Hooks:
+    """Loads every user class of a job at once, so that a mistake in one comes before any work."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._session = job, list[Session]()
+        self._shim = Shim(global_values(job), framework.names(lambda: self._session[-1]))
+        self._classes = {runner.name: dict(self._classes_of(runner)) for runner in job.runners}
+
+    def drive(self, context: Context, stages: Stages) -> None:
+        runner = context.tasks[0].runner
+        classes = self._classes[runner.name]
+        if not classes:
+            return stages.drive(context)
+        values = {"mode": runner.name, "fleet_mode": runner.fleet_mode, "train.trainer.trainer": runner.trainer_class}
+        self._shim.envs.get_global_envs().update(values)
+        self._session[:] = [session := Session(context, stages, classes, self._context(context))]
+        try:
+            trainer = (
+                classes.get("trainer") or self._shim.modules["paddlerec.core.trainers.general_trainer"].GeneralTrainer
+            )
+            trainer(config_path(self._job)).run()
+            session.finish()
+        finally:
+            self._session.clear()
+
+    def _context(self, context: Context) -> dict[str, Any]:
+        runner, tree = context.tasks[0].runner, native_tree(self._job)
+        phases = [phase for phase in tree["phase"] if phase["name"] in runner.phases]
+        return {
+            "status": "uninit", "is_exit": False, "runner_name": runner.name, "config_yaml": config_path(self._job),
+            "env": {**tree, "phase": phases}, "phases": phases, "engine": framework.EngineMode.SINGLE,
+            "device": runner.device.upper(), "fleet_mode": runner.fleet_mode, "cluster_type": None,
+            "is_infer": not runner.trains, "is_fleet": False, "is_pslib": False, "fleet": framework.Fleet(),
+            "model": {}, "dataset": {}, "file_list": [], "current_epoch": 0,
+        }  # fmt: skip
+
+    def _classes_of(self, runner: Runner) -> Iterator[tuple[str, Callable[..., Any]]]:
+        job, key, trainer = self._job, ("runner", runner.name), runner.trainer_class
+        for stage in STAGES:
+            if path := getattr(runner, name := f"{stage.name}_class_path"):
+                yield stage.name, self._load((*key, name), path, stage.name.title(), stage.method)
+        if trainer and trainer.endswith(".py"):
+            yield "trainer", self._load((*key, "trainer_class"), trainer, "UserDefineTrainer", "run")
+        elif trainer and trainer not in TRAINERS:
+            problem = f"{quote(trainer)} is neither a registered trainer nor a .py file.\n{suggest(trainer, TRAINERS)}"
+            raise job.places.error((*key, "trainer_class"), problem)
+        elif job.config.engine.file:
+            yield "trainer", self._load(("engine", "file"), job.config.engine.file, "UserDefineTraining", "run")
+        for name, needed in (("FineTuningTrainer", "finetuning_aspect_varnames"), ("OnlineLearningTrainer", "periods")):
+            if trainer == name and runner.trains and not getattr(runner, needed):
+                raise job.places.error((*key, "trainer_class"), f"{name} needs the runner's key {needed}. Add it.")
+
+    def _load(self, key: tuple[str, ...], written: str, name: str, method: str) -> Callable[..., Any]:
+        path = self._job.find_file(key, written)
+        with self._blaming(key, f"importing {quote(path)} failed"):
+            module = self._shim.load_file(path)
+        if not callable(getattr(kind := getattr(module, name, None), method, None)):
+            classes = [
+                each for each, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
+            ]
+            problem = (
+                f"{quote(path)} must define the class {name} with a method {method}; it defines {listing(classes)}."
+            )
+            raise self._job.places.error(key, problem)
+        assert kind is not None
+        return kind
+
+    @contextmanager
+    def _blaming(self, key: tuple[str, ...], problem: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ConfigError(f"{self._job.places.of(*key)}: {problem}.\n{user_traceback(error)}") from error

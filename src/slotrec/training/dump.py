@@ -1,0 +1,57 @@
+"""`runner_result_dump_path`: a pass's outputs as one JSON array, written batch by batch."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from slotrec.core import Batch, TrainingError
+from slotrec.core.wording import printable
+from slotrec.metrics.base import Arrays
+
+Dump = Callable[[float, Arrays, Batch], None]
+
+
+@contextmanager
+def dumping(path: Path | None, batches_done: int) -> Iterator[Dump]:
+    """A batch a line. The file gets its name when it is whole; a resumed pass goes on with the partial one."""
+    if path is None:
+        yield lambda *_: None
+        return
+    partial = path.with_name(f".{path.name}.partial")
+    with _reported(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if batches_done and path.is_file() and not partial.exists():
+            path.rename(partial)
+        partial.touch()
+        file = partial.open("r+b")
+        lines = [len(line) for line in islice(file, batches_done) if line.endswith(b"}\n")]
+        file.truncate(file.seek(sum(lines)))
+
+    def dump(loss: float, outputs: Arrays, batch: Batch) -> None:
+        values = {"loss": loss, **{name: array.tolist() for name, array in outputs.items()}}
+        if "logit" in outputs:
+            values.setdefault("prediction", np.exp(-np.logaddexp(0, -outputs["logit"].astype(np.float64))).tolist())
+        for name, column in zip(batch.schema.labels, batch.labels.T, strict=True):
+            values[f"label:{name}" if name in values else name] = column.tolist()
+        with _reported(path):
+            file.write((b"," if file.tell() else b"[") + json.dumps(values).encode() + b"\n")
+            file.flush()
+
+    with _reported(path), file:
+        yield dump
+        file.write(b"]\n" if file.tell() else b"[]\n")
+    with _reported(path):
+        partial.replace(path)
+
+
+@contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"{printable(str(path))}: the results cannot be written: {error.strerror}."
+        raise TrainingError(f"{problem}\nMake room, or choose another runner_result_dump_path.") from None

@@ -1,0 +1,131 @@
+"""The datasets of a job, with the slots of those that a reader or a command makes."""
+
+import logging
+import os
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotrec.config import Dataset, Job
+from slotrec.core import DataError, DenseSlot
+from slotrec.core.wording import listing, quote
+from slotrec.data import DataFile, list_files
+from slotrec.data.converted import bad_sample, texts_of
+from slotrec.data.samples import Converter, Samples
+
+log = logging.getLogger("slotrec")
+
+_FIRST_LOOK = 1 << 16  # bytes
+
+
+@dataclass(frozen=True)
+class Feed:
+    """`outputs` are the slots of `dataset` that the converter's outputs fill, in its order.
+
+    inferred: nobody declared them, so their names mean little and their positions bind.
+    """
+
+    dataset: Dataset
+    converter: Converter | None = None
+    outputs: tuple[str, ...] = ()
+    inferred: bool = False
+
+
+class Feeds:
+    """Each dataset's converter is started once, when it is first needed, and lives until `close`."""
+
+    def __init__(self, job: Job, converter_of: Callable[[Dataset], Converter | None] = lambda _: None) -> None:
+        self._job, self._converter_of = job, converter_of
+        self._converters: dict[str, Converter | None] = {}
+        self._feeds: dict[str, Feed] = {}
+
+    def __getitem__(self, name: str) -> Feed:
+        if name not in self._feeds:
+            self._feeds[name] = self._resolve(self._job.config.dataset[name])
+        return self._feeds[name]
+
+    def converter(self, name: str) -> Converter | None:
+        if name not in self._converters:
+            self._converters[name] = self._converter_of(self._job.config.dataset[name])
+        return self._converters[name]
+
+    def close(self) -> None:
+        for converter in filter(None, self._converters.values()):
+            converter.close()
+
+    def samples(self, name: str, few: bool = False) -> Generator[Samples]:
+        """A converter's samples as it gives them, in file order and bound to nothing. With `few`, in small runs."""
+        dataset, converter = self._job.config.dataset[name], self.converter(name)
+        assert converter is not None
+        files, seed, bad = files_of(self._job, dataset), (self._job.config.seed, 0), 0
+        declared = _names(_declared_outputs(dataset)) or None
+        converter.begin()
+        if converter.whole:
+            stream = ((None, samples) for samples in converter.stream(files, seed))
+        else:
+            texts = enumerate(texts_of(files, _FIRST_LOOK if few else converter.split_bytes))
+            stream = ((t, converter.convert(t, (*seed, n, 0), declared, dataset.max_bad_rows)) for n, t in texts)  # type: ignore[misc]
+        with closing(stream):
+            for text, samples in stream:
+                if (bad := bad + len(samples.refused)) > dataset.max_bad_rows:
+                    origin, problem = samples.refused[len(samples.refused) - (bad - dataset.max_bad_rows)]
+                    raise DataError(bad_sample(text, origin, problem).describe() if text else problem)
+                yield samples
+
+    def _resolve(self, dataset: Dataset) -> Feed:
+        if (converter := self.converter(dataset.name)) is None:
+            return Feed(dataset)
+        declared = _declared_outputs(dataset)
+        outputs = declared or self._infer(dataset, converter)
+        slots = {
+            "sparse_slots": tuple(output for output in outputs if isinstance(output, str)),
+            "dense_slots": tuple(output for output in outputs if isinstance(output, DenseSlot)),
+        }
+        return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred=not declared)
+
+    def _infer(self, dataset: Dataset, converter: Converter) -> tuple[str | DenseSlot, ...]:
+        with closing(self.samples(dataset.name, few=True)) as stream:
+            first = next(filter(len, stream), None)
+        if first is None:
+            place = self._job.places.of("dataset", dataset.name)
+            raise DataError(f"{place}: {converter.name} gives no sample for dataset {quote(dataset.name)}. Check both.")
+        names = [column.name for column in first.columns]
+        if not all(names) or len(set(names)) < len(names):
+            names = [str(position) for position in range(len(names))]
+        outputs = tuple(
+            DenseSlot(name, (max(int(column.lengths[0]), 1),)) if column.real else name
+            for name, column in zip(names, first.columns, strict=True)
+        )
+        shown = (output if isinstance(output, str) else f"{output.name}:{output.width}" for output in outputs)
+        log.info("dataset %s: the outputs are %s.", quote(dataset.name), listing(shown))
+        return outputs
+
+
+def _declared_outputs(dataset: Dataset) -> tuple[str | DenseSlot, ...]:
+    return dataset.outputs or (*dataset.dense_slots, *dataset.sparse_slots)
+
+
+def _names(outputs: tuple[str | DenseSlot, ...]) -> tuple[str, ...]:
+    return tuple(output if isinstance(output, str) else output.name for output in outputs)
+
+
+def files_of(job: Job, dataset: Dataset) -> list[DataFile]:
+    """For a dataset that is read period by period, those of its first day that has any."""
+    place = job.places.of("dataset", dataset.name, "data_path")
+    for runner in job.runners:
+        if runner.periods and any(phase.dataset_name == dataset.name for phase in job.phases_of(runner)):
+            for day in sorted(period_root(job, dataset).glob("[0-9]" * 8)):
+                found = list_files([str(day)], place, may_be_empty=True)
+                if files := [file for file in found if file.size and file.path.name != runner.periods.done_file]:
+                    return files
+            return []
+    return list_files(dataset.data_path, place, job.folder)
+
+
+def period_root(job: Job, dataset: Dataset) -> Path:
+    options = [Path(dataset.data_path[0]), job.folder / dataset.data_path[0]]
+    if len(dataset.data_path) > 1 or not (root := next(filter(os.path.isdir, options), None)):
+        problem = "with periods, data_path is the one folder that holds a folder for each day. Name one that exists."
+        raise job.places.error(("dataset", dataset.name, "data_path"), problem)
+    return root

@@ -1,0 +1,71 @@
+"""Where a task's weights come from."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from slotrec.checkpoint import BEST, find_checkpoints
+from slotrec.config import Job, Phase, Runner
+from slotrec.core import CheckpointError
+from slotrec.core.wording import listing, quote
+from slotrec.training.blueprint import Blueprint, ModelChoice
+from slotrec.training.task import Task, open_checkpoints
+from slotrec.training.weights import Foreign
+
+log = logging.getLogger("slotrec")
+
+
+Importer = Callable[[Runner, Path], list[Foreign]]
+
+
+def find_origin(
+    job: Job, runner: Runner, phase: Phase, choice: ModelChoice, earlier: list[Task], importer: Importer
+) -> tuple[Path | Task | list[Foreign] | None, Blueprint | None]:
+    """Where a task's weights come from, and the network that they belong to unless the config is to say."""
+    partial = runner.trains and not runner.init_model_path
+    key = ("runner", runner.name, "init_pretraining_model_path" if partial else "init_model_path")
+    if not getattr(runner, key[2]):
+        if runner.trains:
+            return None, None
+        makers = [task for task in earlier if task.shelf.epochs and task.blueprint.choice.is_same_model(choice)]
+        if not makers:
+            raise job.places.error(
+                key,
+                f"runner {quote(runner.name)} has no {quote(choice.name)} model to evaluate.\n"
+                "Set its init_model_path, or the save_checkpoint_path of a train runner before it.",
+            )
+        maker = next((task for task in reversed(makers) if task.phase.name == phase.name), makers[-1])
+        if maker.phase.dataset_name == phase.dataset_name:
+            log.warning(
+                "%s: runner %s scores dataset %s with a model that phase %s trains on those same rows. "
+                "If that is not meant, give runner %s its phases.",
+                job.places.of("runner", runner.name), quote(runner.name), quote(phase.dataset_name),
+                quote(maker.phase.name), quote(maker.runner.name),
+            )  # fmt: skip
+        return maker, maker.blueprint
+
+    written = Path(getattr(runner, key[2]))
+    options = (written / phase.name, written.parent / phase.name / written.name, written)
+    for path in options:
+        for maker in reversed(earlier):
+            if maker.will_create(path):
+                if not (partial or maker.blueprint.choice.is_same_model(choice)):
+                    problem = f"this will hold model {quote(maker.phase.model)}, not {quote(phase.model)}."
+                    raise job.places.error(key, f"{problem} Correct the model of phase {quote(phase.name)}.")
+                return path, maker.blueprint
+    for maker in earlier:
+        if written.resolve().parent in maker.shelf.folders:
+            problem = f"runner {quote(maker.runner.name)} will not save {quote(written)}."
+            advice = f"Epochs count from 0, and it has {maker.runner.epochs}; {quote(BEST)} needs validation."
+            raise job.places.error(key, f"{problem}\n{advice}")
+    try:
+        path = next((path for path in (written, *options) if find_checkpoints(path)), written)
+        foreign = importer(runner, written)
+        found = foreign or open_checkpoints(path)
+        if runner.trains and len(found) > 1:
+            raise CheckpointError(f"training starts from one checkpoint. Name one of {listing(found)}.")
+        if isinstance(last := found[-1], Foreign):
+            return foreign, None
+        return path, None if partial else Blueprint.from_checkpoint(last, choice)
+    except CheckpointError as error:
+        raise CheckpointError(f"{job.places.of(*key)}: {key[2]}: {error}") from None

@@ -1,0 +1,113 @@
+"""Daily and hourly training: each period is scored, then trained on, once."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from slotrec.checkpoint import Checkpoint
+from slotrec.config import Job
+from slotrec.core import DataError, Interrupted, Pass
+from slotrec.core.wording import printable
+from slotrec.data import Order, Source, list_files
+from slotrec.training.calendar import Calendar, Period
+from slotrec.training.compute import Compute
+from slotrec.training.feeds import period_root
+from slotrec.training.fit import Fit
+from slotrec.training.loop import PassState, run_pass
+from slotrec.training.network import Network
+from slotrec.training.scores import Scores
+from slotrec.training.step import Stepper
+from slotrec.training.stopping import StopRequest
+from slotrec.training.task import Task
+
+log = logging.getLogger("slotrec")
+
+
+class PeriodFit(Fit):
+    """A period takes the place of an epoch, and its checkpoint is named by its date."""
+
+    def __init__(self, job: Job, task: Task, network: Network, compute: Compute) -> None:
+        super().__init__(job, task, network, compute)
+        assert task.runner.periods is not None
+        self._periods, self._place = task.runner.periods, job.places.of("runner", task.runner.name, "periods")
+        self._calendar = Calendar(self._periods, period_root(job, self._dataset))
+
+    @property
+    def finished(self) -> bool:
+        return self._calendar.is_past_the_end(self.epoch)
+
+    def run(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        super().run(stop, report)
+        self.save_epoch(always=True)
+        if not self.epoch:
+            folder = printable(str(self._calendar[0].folders[0]))
+            raise DataError(
+                f"{self._place}: there is no folder {folder}, nor a later one. Check start_day and data_path."
+            )
+
+    def run_epoch(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        period = self._calendar[self.epoch]
+        self._wait_for(period, stop)
+        if source := self._open(period):
+            self._source = source
+            if not self._pass.batches:
+                report(replace(self._score(period, stop), period=period.name))
+            report(replace(self._train(stop, period.name), period=period.name))
+        else:
+            log.warning("Period %s has no rows.", period.name)
+        self._end_epoch()
+
+    def _epoch_name(self, epoch: int) -> str:
+        return self._calendar[epoch].name
+
+    def _age(self) -> int:
+        return self._calendar[self.epoch].day
+
+    def _score(self, period: Period, stop: StopRequest) -> Pass:
+        return run_pass(
+            self._task, self._source, Stepper(self._network, self._compute, False), Order(seed=self._job.config.seed),
+            PassState(Scores(self._network.model)), epoch=self.epoch, name=period.name,
+            after_step=lambda: self._stop_between_periods(stop),
+        )  # fmt: skip
+
+    def _wait_for(self, period: Period, stop: StopRequest) -> None:
+        told: Path | None = None
+        while marker := self._calendar.awaited(period):
+            if marker != told:
+                log.info("Waiting for %s.", printable(str(told := marker)))
+            until = time.monotonic() + self._periods.poll_seconds
+            while (left := until - time.monotonic()) > 0:
+                self._stop_between_periods(stop)
+                time.sleep(min(left, 0.1))
+
+    def _open(self, period: Period) -> Source | None:
+        files = []
+        for folder in period.folders:
+            if not os.path.isdir(folder):  # noqa: PTH112
+                self.save_epoch(always=True)
+                raise DataError(
+                    f"{self._place}: the folder {printable(str(folder))} does not exist, and no period is skipped.\n"
+                    "Make it, empty if the period has no rows, and run again. To wait for folders, set done_file."
+                )
+            files += list_files([str(folder)], self._place, may_be_empty=True)
+        files = [file for file in files if file.size and file.path.name != self._periods.done_file]
+        return self._task.source.over(files) if files else None
+
+    def _stop_between_periods(self, stop: StopRequest) -> None:
+        if stop.signal:
+            self.save_epoch(always=True)
+            raise Interrupted(f"stopped by {stop.signal}. The next run goes on with {self._epoch_name(self.epoch)}.")
+
+    def _settings(self) -> dict[str, Any]:
+        fixed = self._periods.model_dump(mode="json", include={"start_day", "folder_minutes", "folders_per_period"})
+        return {**super()._settings(), "periods": fixed}
+
+    def _check_data(self, checkpoint: Checkpoint) -> None:
+        progress = checkpoint.manifest["progress"]
+        if progress["batches"]:
+            self._source = self._open(self._calendar[progress["epoch"]]) or self._source
+            super()._check_data(checkpoint)

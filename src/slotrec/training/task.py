@@ -1,0 +1,92 @@
+"""One phase of one runner, checked and ready to run."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotrec.checkpoint import BEST, Checkpoint, Shelf, find_checkpoints
+from slotrec.config import Phase, Runner
+from slotrec.core import CheckpointError
+from slotrec.core.wording import listing, pass_title, printable
+from slotrec.data import Source
+from slotrec.training.blueprint import Blueprint
+from slotrec.training.weights import Foreign, Tuning
+
+
+@dataclass(frozen=True)
+class Task:
+    """One phase of one runner.
+
+    origin: the folder that it loads, the earlier task whose result it takes, or another program's weights.
+    resumes: whether it goes on from its shelf.
+    started: when its run began, in nanoseconds since 1970. No task of a run starts before the one ahead of it.
+    """
+
+    runner: Runner
+    phase: Phase
+    blueprint: Blueprint
+    source: Source
+    validation: Source | None
+    shelf: Shelf
+    origin: "Path | Task | list[Foreign] | None"
+    resumes: bool
+    started: int
+    tuning: Tuning
+
+    def title(self, dataset: str) -> str:
+        return pass_title(self.runner.name, self.phase.name, dataset)
+
+    def dump_path(self, epoch: str, checkpoint: str | None) -> Path | None:
+        """Each pass has a file of its own. A runner's only pass has the name as it is written."""
+        if not (path := self.runner.runner_result_dump_path):
+            return None
+        path += f"_{self.phase.name}" * (len(self.runner.phases) > 1)
+        if checkpoint is None:
+            return Path(f"{path}_epoch_{epoch}")
+        return Path(f"{path}_epoch_{Path(checkpoint).name}" if len(self.checkpoints()) > 1 else path)
+
+    def saves_epoch(self, epoch: int) -> bool:
+        return (epoch + 1) % (self.runner.save_checkpoint_interval or 1) == 0 or epoch + 1 == self.runner.epochs
+
+    def will_create(self, path: Path) -> bool:
+        """Whether `path` is the folder of this task's checkpoints, or one of them that it is set to save."""
+        epochs, steps = (folder and folder.resolve() for folder in (self.shelf.epochs, self.shelf.steps))
+        path = path.resolve()
+        if path.parent == epochs and path.name.isdecimal():
+            return bool(self.runner.periods) or (
+                int(path.name) < self.runner.epochs and self.saves_epoch(int(path.name))
+            )
+        if path.parent == epochs and path.name == BEST:
+            return self.validation is not None
+        return path == epochs or (self.runner.save_step_interval is not None and steps in (path, path.parent))
+
+    def checkpoints(self) -> Sequence[Checkpoint | Foreign]:
+        """Those to start from or to score, once the earlier tasks have run."""
+        if isinstance(self.origin, Task):
+            assert self.origin.shelf.epochs is not None
+            saved = find_checkpoints(self.origin.shelf.epochs)
+            return [Checkpoint.open([path for path in saved if path.name.isdecimal() or path.name == BEST][-1])]
+        found: Sequence[Checkpoint | Foreign] = (
+            open_checkpoints(self.origin) if isinstance(self.origin, Path) else self.origin or []
+        )
+        start, end = self.runner.start_epoch, math.inf if self.runner.end_epoch is None else self.runner.end_epoch
+        chosen = [each for each in found if not each.path.name.isdecimal() or start <= int(each.path.name) < end]
+        if found and not chosen:
+            raise CheckpointError(f"none of {listing(found)} lies from start_epoch to before end_epoch. Correct those.")
+        return chosen
+
+
+def open_checkpoints(path: Path) -> list[Checkpoint]:
+    if found := find_checkpoints(path):
+        return [Checkpoint.open(path) for path in found]
+    place = printable(str(path.absolute()))
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+        beside = find_checkpoints(path.parent)
+        raise CheckpointError(
+            f"{place} does not exist.\n" + (f"Beside it are {listing(beside)}." if beside else "Train a model first.")
+        )
+    inside = [child for child in sorted(path.iterdir()) if find_checkpoints(child)] if path.is_dir() else []
+    advice = f"Name one of {listing(inside)}." if inside else "Name a folder that slotrec or Paddle saved."
+    raise CheckpointError(f"{place} holds no checkpoint.\n{advice}")
