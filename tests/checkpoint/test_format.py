@@ -81,3 +81,16 @@ def test_a_version_1_checkpoint_still_scores_and_resumes_as_it_did():
     for found, result in zip(passes, expected["resumed"], strict=True):
         assert found.metrics == pytest.approx(result["metrics"], abs=1e-3)
     assert stored_arrays("ck/1")["table-0-00000:ids"].view(np.uint64).max() == 2**64 - 1
+
+
+def test_a_version_1_checkpoint_with_counts_and_frozen_weights_goes_on_as_it_did():
+    """Never write these files again either."""
+    shutil.copytree(FROZEN / "v1-daily", ".", dirs_exist_ok=True)
+    passes, expected = slotrec.run("job.yaml"), json.loads(Path("expected.json").read_text())
+    assert [result.metrics for result in passes] == [
+        pytest.approx(metrics, abs=1e-3) for metrics in expected["metrics"]
+    ]
+    before, after = stored_arrays("ck/20260101"), stored_arrays("ck/20260102")
+    assert after["table-0-00000:ids"].tolist() == expected["ids"]
+    assert np.array_equal(before["dense:deep.linears.0.weight"], after["dense:deep.linears.0.weight"])
+    assert np.array_equal(*(arrays["table-0-00000:factors/weights"][:47] for arrays in (before, after)))
