@@ -39,6 +39,11 @@ def test_text_as_people_save_it_gives_the_same_rows(command):
     assert piped(command, "\ufeff" + LINE.replace(" ", " \t").replace("\n", " \r\n\r\n") + LINE.strip()) == [ROW] * 2
 
 
+def test_one_float_among_large_ids_spoils_no_other_row():
+    content = LINE.replace("7", str(2**63 + 1)) + LINE.replace("7", "7.5")
+    assert piped(None, content, max_bad_rows=1) == [ROW | {"a": [2**63 + 1, 9]}]
+
+
 def test_a_count_of_zero_is_an_empty_bag_and_a_missing_slot_an_error():
     schema, options = Schema(("a", "b", "c")), {"converter": MultiSlotFiles(), "outputs": ("a", "b", "c")}
     assert read("1 5 0 1 9\n", schema, **options) == [{"a": [5], "b": [], "c": [9]}]

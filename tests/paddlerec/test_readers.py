@@ -292,6 +292,11 @@ def test_a_reader_that_cannot_work_says_why(body, kind, phrase):
         read(body)
 
 
+def test_one_float_among_large_ids_spoils_no_other_row():
+    body = yielding("[('y', [1]), ('a', [0.5 if line == 'b' else 2**63 + 1])]")
+    assert read(body, "a\nb\na\n", outputs="y a", max_bad_rows=1) == [{"y": 1, "a": [2**63 + 1]}] * 2
+
+
 def test_debug_mode_prints_ten_samples_and_trains_nothing(capsys):
     assert slotrec.run(config_of(yielding(PAIR), "1 2\n" * 99, reader_debug_mode=True)) == []
     assert capsys.readouterr().out == "dataset d:\n" + "  click=1 id=2\n" * 10
@@ -340,7 +345,7 @@ integers, floats = st.integers(-(2**63), 2**64 - 1), st.floats(-1e30, 1e30)
     st.sampled_from([list, tuple, lambda cell: [cell], lambda cell: list(map(repr, cell))]),
 )
 def test_any_spelling_of_numbers_packs_exactly(cells, spell):
-    values, lengths = pack([spell(cell) for cell in cells])
+    values, lengths, *_ = pack([spell(cell) for cell in cells])
     assert lengths.tolist() == list(map(len, cells))
     found = values.view(np.uint64) if values.dtype == np.int64 else values
     assert found.tolist() == [v % 2**64 if isinstance(v, int) else v for cell in cells for v in cell]

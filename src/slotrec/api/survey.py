@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from slotrec.core import Batch, DataError
-from slotrec.core.wording import count, quote
+from slotrec.core import Batch
+from slotrec.core.wording import count
 from slotrec.data import Source
 from slotrec.data.samples import Samples
 from slotrec.training.compute import usable_cores
@@ -52,8 +52,6 @@ def survey_samples(name: str, files: int, stream: Iterable[Samples], batched: bo
         for title, column in zip(_titles(samples), samples.columns, strict=True):
             real, least, most = outputs.get(title, (False, 2**63, 0))
             outputs[title] = real or column.real, min(least, column.lengths.min()), max(most, column.lengths.max())
-    if not rows:
-        raise DataError(f"dataset {quote(name)} has no rows: its reader gives no sample. Check it and data_path.")
     width = max(len("output"), *map(len, outputs))
     return [
         _headline(name, rows, files, skipped, batches * batched),

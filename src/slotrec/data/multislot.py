@@ -37,7 +37,9 @@ def parse_multislot(text: Text, outputs: Sequence[str] | None, most_bad: int) ->
     places = Ragged(np.arange(offsets[rows * width]), offsets[: rows * width + 1])
     for number in range(width if rows else 0):
         own = places.take(np.arange(rows) * width + number)
-        columns.append(Column("", (reals if is_real[own.values].any() else ids)[own.values], own.lengths))
+        whole, exact = is_real[own.values] == 0, ids[own.values]
+        mixed = None if whole.all() else (whole, exact)
+        columns.append(Column("", reals[own.values] if mixed else exact, own.lengths, mixed))
     return Samples(columns, origins[:rows], refused)
 
 

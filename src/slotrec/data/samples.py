@@ -21,11 +21,15 @@ _EXACT = {4: 2**24, 8: 2**53}  # by a float's size: the whole numbers that it ca
 
 @dataclass(frozen=True, slots=True)
 class Column:
-    """One output of every sample, end to end. Whole numbers are int64. `name` may be empty."""
+    """One output of every sample, end to end. Whole numbers are int64. `name` may be empty.
+
+    integers: where floats are mixed with integers that a float rounds, (which values are integers, their 64 bits).
+    """
 
     name: str
     values: NDArray[Any]
     lengths: NDArray[np.int64]
+    integers: tuple[NDArray[np.bool_], NDArray[np.int64]] | None = None
 
     @property
     def real(self) -> bool:
@@ -113,10 +117,11 @@ class _Faults(dict[int, str]):
 def _ids(column: Column, name: str, rule: IdRule, layout: Layout, faults: _Faults) -> Ragged:
     values = column.values
     if column.real:
-        wrong = ~(np.abs(values) < _EXACT[values.itemsize]) | (values != values.round())
+        written_whole, exact = column.integers or (np.zeros(values.size, bool), 0)
+        wrong = ~((np.abs(values) < _EXACT[values.itemsize]) & (values == values.round()) | written_whole)
         fix = f'If it holds quantities, declare it with a width, as "NAME:3", in {layout.at("outputs")}.'
         faults.of_values(column, wrong, name, f"which is not an id written as an integer.\n{fix}")
-        values = np.where(wrong, 0, values).astype(np.int64)
+        values = np.where(written_whole, exact, np.where(wrong | written_whole, 0, values).astype(np.int64))
     if rule.length:
         faults.of_lengths(column, rule.length, name)
     if rule.size and layout.hash_ids:

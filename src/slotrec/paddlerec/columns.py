@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Packed = tuple[NDArray[Any], NDArray[np.int64]]
+Packed = tuple[Any, ...]  # the fields of a `Column` after its name
 
 _FLAT = {list, tuple}
 
@@ -25,7 +25,7 @@ def pack(cells: Sequence[Any]) -> Packed:
         for code in ("q", "Q", "d") if not values or isinstance(values[0], int | float) else ():
             with suppress(TypeError, OverflowError):
                 if code != "d" or any(isinstance(value, float) for value in values):
-                    return _viewed(array(code, values)), _lengths(cells)
+                    return _packed(array(code, values), values, cells)
     if kinds == {np.ndarray} and len(types := {cell.dtype for cell in cells}) == 1 and types.pop().kind in "biuf":
         joined = np.concatenate(cells, axis=None)
         lengths = np.fromiter((cell.size for cell in cells), np.int64, len(cells))
@@ -33,22 +33,24 @@ def pack(cells: Sequence[Any]) -> Packed:
     flat = [_numbers(cell) for cell in cells]
     values = list(chain.from_iterable(flat))
     if any(isinstance(value, float) for value in values):
-        return _viewed(array("d", values)), _lengths(flat)
+        return _packed(array("d", values), values, flat)
     if outside := [value for value in values if not -(2**63) <= value < 2**64]:
         raise ValueError(f"{outside[0]} does not fit in 64 bits")
-    return _viewed(array("Q", [value % 2**64 for value in values])), _lengths(flat)
+    return _packed(array("Q", [value % 2**64 for value in values]), values, flat)
 
 
 def _widened(values: NDArray[Any]) -> NDArray[Any]:
     return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
 
 
-def _viewed(values: "array[Any]") -> NDArray[Any]:
-    return np.frombuffer(values, np.float64 if values.typecode == "d" else np.int64)
-
-
-def _lengths(cells: Sequence[Any]) -> NDArray[np.int64]:
-    return np.fromiter(map(len, cells), np.int64, len(cells))
+def _packed(joined: "array[Any]", values: list[Any], cells: Sequence[Any]) -> Packed:
+    found = np.frombuffer(joined, np.float64 if joined.typecode == "d" else np.int64)
+    lengths = np.fromiter(map(len, cells), np.int64, len(cells))
+    if joined.typecode != "d" or not (np.abs(found) >= 2**53).any():
+        return found, lengths
+    whole = [isinstance(value, int) and -(2**63) <= value < 2**64 for value in values]
+    exact = array("Q", [value % 2**64 if is_whole else 0 for value, is_whole in zip(values, whole, strict=True)])
+    return found, lengths, (np.array(whole), np.frombuffer(exact, np.int64))
 
 
 def _numbers(cell: Any) -> list[Any]:

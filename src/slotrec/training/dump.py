@@ -1,8 +1,9 @@
 """`runner_result_dump_path`: a pass's outputs as one JSON array, written batch by batch."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import numpy as np
 from slotrec.core import Batch, TrainingError
 from slotrec.core.wording import printable
 from slotrec.metrics.base import Arrays
+
+log = logging.getLogger("slotrec")
 
 Dump = Callable[[float, Arrays, Batch], None]
 
@@ -41,11 +44,22 @@ def dumping(path: Path | None, batches_done: int) -> Iterator[Dump]:
             file.write((b"," if file.tell() else b"[") + json.dumps(values).encode() + b"\n")
             file.flush()
 
-    with _reported(path), file:
+    if len(lines) < batches_done:
+        log.warning(
+            "%s will lack the batches from %d to %d, which ran before.",
+            printable(str(path)),
+            len(lines),
+            batches_done - 1,
+        )
+    try:
         yield dump
-        file.write(b"]\n" if file.tell() else b"[]\n")
-    with _reported(path):
-        partial.replace(path)
+        with _reported(path):
+            file.write(b"]\n" if file.tell() else b"[]\n")
+            file.close()
+            partial.replace(path)
+    finally:
+        with suppress(OSError):  # what could not be written has been reported
+            file.close()
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from slotrec.config import Dataset, Job
@@ -58,7 +58,7 @@ class Feeds:
         """A converter's samples as it gives them, in file order and bound to nothing. With `few`, in small runs."""
         dataset, converter = self._job.config.dataset[name], self.converter(name)
         assert converter is not None
-        files, seed, bad = files_of(self._job, dataset), (self._job.config.seed, 0), 0
+        files, seed, rows, bad = files_of(self._job, dataset), (self._job.config.seed, 0), 0, 0
         declared = _names(_declared_outputs(dataset)) or None
         converter.begin()
         if converter.whole:
@@ -71,25 +71,31 @@ class Feeds:
                 if (bad := bad + len(samples.refused)) > dataset.max_bad_rows:
                     origin, problem = samples.refused[len(samples.refused) - (bad - dataset.max_bad_rows)]
                     raise DataError(bad_sample(text, origin, problem).describe() if text else problem)
+                rows += len(samples)
+                if declared and len(declared) == len(samples.columns):
+                    named = [replace(column, name=own) for column, own in zip(samples.columns, declared, strict=True)]
+                    samples = replace(samples, columns=named)
                 yield samples
+        if not rows:
+            place = self._job.places.of("dataset", name)
+            raise DataError(
+                f"{place}: {converter.name} gives no sample for dataset {quote(name)}. Check it, and data_path."
+            )
 
     def _resolve(self, dataset: Dataset) -> Feed:
         if (converter := self.converter(dataset.name)) is None:
             return Feed(dataset)
         declared = _declared_outputs(dataset)
-        outputs = declared or self._infer(dataset, converter)
+        outputs = declared or self._infer(dataset)
         slots = {
             "sparse_slots": tuple(output for output in outputs if isinstance(output, str)),
             "dense_slots": tuple(output for output in outputs if isinstance(output, DenseSlot)),
         }
         return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred=not declared)
 
-    def _infer(self, dataset: Dataset, converter: Converter) -> tuple[str | DenseSlot, ...]:
+    def _infer(self, dataset: Dataset) -> tuple[str | DenseSlot, ...]:
         with closing(self.samples(dataset.name, few=True)) as stream:
-            first = next(filter(len, stream), None)
-        if first is None:
-            place = self._job.places.of("dataset", dataset.name)
-            raise DataError(f"{place}: {converter.name} gives no sample for dataset {quote(dataset.name)}. Check both.")
+            first = next(filter(len, stream))
         names = [column.name for column in first.columns]
         if not all(names) or len(set(names)) < len(names):
             names = [str(position) for position in range(len(names))]
