@@ -62,7 +62,9 @@ def train(root: Path, limits: dict | None, seed: int) -> list[dict]:
         saving = {"save_checkpoint_path": folder, "keep_checkpoints": 1}
         config = {
             "seed": seed,
-            "dataset": [{"name": "log", "data_path": root, "sparse_slots": "click user age item kind query"}],
+            "dataset": [
+                {"name": "log", "data_path": root, "batch_size": 2048, "sparse_slots": "click user age item kind query"}
+            ],
             "hyper_parameters": {"optimizer": {"class": "Adagrad"}, "fc_sizes": [64, 32], "table_limits": limits},
             "phase": [{"name": "log", "model": "deepfm"}],
             "runner": [{"name": "daily", "periods": {"start_day": 20260101}, **saving}],

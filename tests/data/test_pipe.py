@@ -75,6 +75,7 @@ def test_a_bad_line_is_named_or_skipped_and_counted(command, line, phrase):
     ("command", "phrases"),
     [
         ("cat; echo boom >&2; exit 3", ["exited with status 3", "boom"]),
+        ("cat | (head -1; cat >/dev/null; echo boom >&2; exit 4) | cat", ["exited with status 4", "boom"]),
         ("cat; kill -9 $$", ["killed by signal 9"]),
         ("echo waiting >&2; sleep 600", ["was stopped after 1 s", "waiting", "pipe_timeout"]),
         ("cat; sleep 600 &", ["was stopped after 1 s"]),

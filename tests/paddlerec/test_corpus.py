@@ -44,12 +44,17 @@ def test_a_stock_file_maps_to_the_built_in_however_it_was_saved(monkeypatch, cap
     assert "is PaddleRec's fm" in caplog.text
 
 
-@pytest.mark.parametrize(("named", "changed"), [("model.py", "model.py"), ("dygraph_model.py", "net.py")])
+@pytest.mark.parametrize(
+    ("named", "changed"),
+    [("model.py", "model.py"), ("dygraph_model.py", "net.py"), ("dygraph_model.py", "static_model.py")],
+)
 @pytest.mark.parametrize(
     "code", [CODE.replace("size=1", "size=2"), CODE.replace("    return", "return"), "import paddle\n("]
 )
 def test_changed_paddle_code_is_never_replaced(monkeypatch, named, changed, code):
     monkeypatch.setitem(STOCK, "fm", [fingerprint(write("stock.py", CODE))])
     write(f"rank/fm/{changed}", code)
-    with refused(slotrec.ConfigError, f"{changed} differs from PaddleRec's own fm", "model to fm", "migrating.md"):
+    with refused(
+        slotrec.ConfigError, f"{changed} differs from PaddleRec's own fm", "-o phase.train.model=fm", "migrating.md"
+    ):
         slotrec.run(click_job(model=f"rank/fm/{named}"))

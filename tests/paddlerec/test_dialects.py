@@ -165,6 +165,14 @@ def test_an_error_names_the_line_as_it_was_written(folder, text, old, new, phras
         api.load(write(folder / "config.yaml", text.replace(old, new)))
 
 
+def test_a_slip_in_either_dialect_is_pointed_out(folder, caplog):
+    api.load(write(folder / "config.yaml", OLDER.replace("epochs", "epoch").replace("dirname", "dirnme")))
+    assert ('Did you mean "epochs"?' in caplog.text, 'Did you mean "dirname"?' in caplog.text) == (True, True)
+    write(folder / "mine.py", "import paddle")
+    with refused(slotrec.ConfigError, "mine.py is Paddle code"):
+        slotrec.run(write(folder / "config.yaml", NEWER), ["runner.model_path=mine.py"])
+
+
 def test_every_2x_config_of_the_corpus_is_translated(shared):
     configs = sorted((shared / "corpus/v2").glob("*/*/config.yaml"))
     assert [list(api.load(config).config.mode) for config in configs] == [["train", "infer"]] * 14

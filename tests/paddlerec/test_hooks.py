@@ -123,6 +123,11 @@ def test_a_hook_that_cannot_be_loaded_is_refused_before_any_work(content, phrase
     assert not Path("ck").exists()
 
 
+def test_a_hook_that_asks_for_paddles_objects_is_told_where():
+    with refused(slotrec.ConfigError, 'hook.py:4: the hook asks for "scope"'):
+        run(startup_class_path=write("hook.py", hook("startup", "startup", "context['model']['train']['scope']")))
+
+
 def test_what_a_hook_trained_and_did_not_save_is_not_lost(caplog):
     lines = "self._run(context, context['phases'][0])", "context['status'] = 'terminal_pass'"
     assert run(runner_class_path=write("hook.py", hook("runner", "run", *lines)))[-1].checkpoint == "ck/0"

@@ -1,6 +1,7 @@
 """Reader classes, in real worker processes."""
 
 import gzip
+import json
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import click_job, command, fault, refused, rows_of, same_weights, write
+from support import COMMAND, click_job, command, fault, refused, rows_of, same_weights, write
 
 import slotrec
 from slotrec import api
@@ -176,9 +177,36 @@ def test_state_across_lines_is_pointed_out_or_kept(monkeypatch, caplog):
     body = yielding("[('y', [1]), ('n', [self.ids.setdefault(line, len(self.ids))])]", "self.ids = {}")
     lines = "".join(f"word{n}\n" for n in range(50))
     assert [row["n"] for row in read(body, lines, stateful_reader=True)] == [[n] for n in range(50)]
-    assert "stateful_reader" not in caplog.text
+    assert 'adds to "ids", which lasts for one pass' in caplog.text
     read(body, lines)
-    assert caplog.text.count('adds to "ids"') == 1
+    assert caplog.text.count('adds to "ids", but each split starts from its init()') == 1
+    read(yielding("[('y', [1]), ('n', [SEEN['a'].setdefault(line, 0)])]") + "SEEN = {'a': {}}", lines)
+    assert 'adds to "SEEN"' in caplog.text
+
+
+@pytest.mark.parametrize("draw", ["random.Random(1)", "np.random.RandomState(1)", "np.random.default_rng(1)"])
+def test_a_generator_of_the_readers_own_draws_anew_in_each_epoch(draw):
+    with opened(yielding("[('y', [1]), ('x', [self.own.random()])]", f"self.own = {draw}")) as source:
+        first, second, again = (rows_of(source.read(Order(epoch=epoch))) for epoch in (0, 1, 0))
+    assert first == again != second
+
+
+def test_generate_sample_may_yield_by_itself():
+    assert read(f"    def generate_sample(self, line):\n        yield {PAIR}\n") == TWO
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("keys", [{}, {"pipe_command": "echo $$ >waiting; sleep 600"}])
+def test_a_signal_stops_a_run_that_waits_for_its_reader(keys, threads):
+    body = yielding("open('waiting', 'w').write(str(os.getpid())) and time.sleep(600)")
+    config = config_of(body, "a\n", outputs="y a", **keys)
+    arguments = ["run", write("job.yaml", json.dumps(config)), f"-ophase.p.thread_num={threads}"]
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        while not (Path("waiting").exists() and Path("waiting").read_text()):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.terminate()
+        assert "Interrupted: stopped by SIGTERM" in process.communicate(timeout=120)[1]
 
 
 def test_a_list_that_the_reader_fills_again_keeps_its_values():

@@ -17,7 +17,7 @@ from slotrec.checkpoint import Checkpoint
 # Once it has claimed its folder, a run kills itself just before its n-th write, rename or deletion, for each n.
 KILLER = """
 import itertools, os, shutil, signal, sys
-import slotrec, slotrec.api.models
+import slotrec, slotrec.api.jobs
 from slotrec.core.kernels import load_kernels
 
 load_kernels()

@@ -1,12 +1,13 @@
 """Daily and hourly training."""
 
+import gzip
 import signal
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from support import COMMAND, click_job, click_lines, refused, same_weights, write
+from support import COMMAND, PROJECT, click_job, click_lines, refused, same_weights, write
 
 import slotrec
 from slotrec import api
@@ -77,13 +78,31 @@ def test_folders_within_a_day_are_grouped_into_periods(names, keys):
     assert [(p.period, p.rows) for p in passes if p.training] == [(f"{DAYS[0]}0000", 800), (f"{DAYS[0]}1200", 800)]
 
 
-def test_a_missing_day_stops_the_run_and_an_empty_one_is_told(caplog):
+@pytest.mark.parametrize("content", [None, "", "\r\n", gzip.compress(b"")])
+def test_a_missing_day_stops_the_run_and_an_empty_one_is_told(content, caplog):
     fill([DAYS[0], DAYS[2]])
     with refused(slotrec.DataError, f"log/{DAYS[1]} does not exist"):
         slotrec.run(job := job_of({"save_checkpoint_interval": 5}))
     Path("log", DAYS[1]).mkdir()
+    if content is not None:
+        write(f"log/{DAYS[1]}/part", content)
     assert trained(slotrec.run(job)) == [DAYS[2]]
     assert f"Period {DAYS[1]} has no rows" in caplog.text
+
+
+def test_a_runner_hook_trains_every_period_that_has_come():
+    job = job_of({"runner_class_path": str(PROJECT / "examples/hooks/runner.py")})
+    for days in (DAYS[:2], DAYS[2:]):
+        fill(days)
+        assert trained(slotrec.run(job)) == days
+
+
+def test_a_converter_that_periods_cannot_serve_is_refused():
+    Path("log").mkdir()
+    with refused(slotrec.ConfigError, "lasts for one pass"):
+        slotrec.run(job_of(), ["dataset.train.stateful_reader=true"])
+    with refused(slotrec.ConfigError, "Declare its outputs"):
+        slotrec.run(job_of(), [f"dataset.train.{key}" for key in ("sparse_slots=", "dense_slots=", "pipe_command=cat")])
 
 
 def test_it_waits_for_markers_and_neither_a_kill_nor_a_stop_repeats_or_skips_a_day():

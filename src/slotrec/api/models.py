@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -49,11 +50,13 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
     place = job.places.of(*key)
     if choice := stock_model(path or written):
         if changed := changed_file(path or written, choice.name):
+            keys = [f"phase.{name}.model={choice.name}" for name in job.config.phase]
+            keys += ["hyper_parameters.share_ids=true", f"hyper_parameters.loss_reduction={choice.loss_reduction}"]
+            options = printable(shlex.join(part for each in keys for part in ("-o", each)))
             raise job.places.error(
                 key,
                 f"{printable(str(changed))} differs from PaddleRec's own {choice.name}, and slotrec cannot run Paddle "
-                f"code.\nTo use the built-in model without your changes, set the phase's model to {choice.name}, with "
-                f"share_ids: true and loss_reduction: {choice.loss_reduction} under hyper_parameters. "
+                f"code.\nTo use the built-in model without your changes, add: {options}\n"
                 "To keep your changes, port the file as docs/migrating.md shows.",
             )
         notice = "%s: %s is PaddleRec's %s: using the built-in model of that name."

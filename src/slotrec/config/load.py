@@ -149,5 +149,9 @@ def _check_references(job: Job) -> None:
         if runner.periods and (not runner.trains or runner.validation or not runner.save_checkpoint_path):
             problem = "periods is for a train runner with a save_checkpoint_path and no validation."
             raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")
+        for phase in job.phases_of(runner) if runner.periods else ():
+            if config.dataset[phase.dataset_name].stateful_reader:
+                problem = "a reader's state lasts for one pass, so it cannot serve periods. Hash its ids instead."
+                raise job.places.error(("dataset", phase.dataset_name, "stateful_reader"), problem)
         if runner.validation:
             expect((*key, "validation", "dataset_name"), runner.validation.dataset_name, "dataset", config.dataset)

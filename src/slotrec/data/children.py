@@ -29,10 +29,10 @@ def ending(status: int) -> str:
 
 
 class Busy:
-    """The children that some thread is waiting for."""
+    """The children that some thread is waiting for. A signal handler may call `interrupt`."""
 
     def __init__(self) -> None:
-        self._lock, self._children, self._stopped = threading.Lock(), set[Child](), False
+        self._lock, self._children, self._stopped = threading.RLock(), set[Child](), False
 
     @contextmanager
     def waiting_for(self, child: Child, seconds: float | None) -> Iterator[threading.Event]:
@@ -66,5 +66,5 @@ class Busy:
     def interrupt(self) -> None:
         with self._lock:
             self._stopped = True
-            for child in self._children:
+            for child in list(self._children):
                 kill(child)

@@ -1,6 +1,8 @@
 """MultiSlot text as a dataset's format, and from a command that each split is piped through."""
 
+import logging
 import os
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -16,6 +18,8 @@ from slotrec.data import children
 from slotrec.data.multislot import parse_multislot
 from slotrec.data.samples import Converter, Samples, Seed
 from slotrec.data.splits import Text, text_of
+
+log = logging.getLogger("slotrec")
 
 MOST_OUTPUT = 256 << 20  # bytes from one split
 _STDERR_SHOWN = 2000
@@ -44,7 +48,10 @@ class Pipe(MultiSlotFiles):
 
     def __init__(self, command: str, place: str, seconds: float, environment: Mapping[str, str]) -> None:
         super().__init__()
-        self._command, self._seconds, self._environment = command, seconds, environment
+        bash = shutil.which("bash") if os.name == "posix" else None  # which can tell of a failure within a pipeline
+        self._command = [bash, "-o", "pipefail", "-c", command] if bash else command
+        self._seconds, self._environment, self._heard = seconds, environment, False
+        self._opens_its_input = "/dev/stdin" in command  # and so has a position of its own in it
         self.name = f"pipe_command {quote(command)} ({place})"
 
     def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
@@ -57,7 +64,7 @@ class Pipe(MultiSlotFiles):
             given.seek(0)
             options = {"stdin": given, "stdout": subprocess.PIPE, "stderr": errors, "env": environment}
             with (
-                children.start(self._command, shell=True, **options) as child,
+                children.start(self._command, shell=isinstance(self._command, str), **options) as child,
                 self._busy.waiting_for(child, self._seconds) as late,
             ):
                 assert child.stdout is not None
@@ -71,9 +78,12 @@ class Pipe(MultiSlotFiles):
                 problem = f"wrote more than the limit of {MOST_OUTPUT >> 20} MiB for one split"
             elif status:
                 problem = children.ending(status)
-            elif os.lseek(given.fileno(), 0, os.SEEK_CUR) < size and not _opens_its_input(self._command):
+            elif os.lseek(given.fileno(), 0, os.SEEK_CUR) < size and not self._opens_its_input:
                 problem = "ended without reading all of its standard input, so rows would be lost"
             said = _tail(errors)
+            if errors.tell() and not (problem or self._heard):
+                self._heard = True
+                log.info("%s succeeded, and only this once is its log shown.%s", self.name, said)
         if problem:
             raise DataError(f"{text.where(starts[0])} or a later line: {self.name} {problem}.{said}")
         return parse_output(made, text, starts, outputs, most_bad, f"in what {self.name} wrote, ", said)
@@ -90,11 +100,6 @@ def parse_output(
     origins = np.array([traced.get(start, 0) for start in samples.origins.tolist()], np.int64) if traced else None
     refused = [(traced.get(start or 0), f"{lead}{problem}{tail}") for start, problem in samples.refused]
     return replace(samples, origins=origins, refused=refused)
-
-
-def _opens_its_input(command: str) -> bool:
-    """Such a program has a position of its own, so ours tells nothing."""
-    return "/dev/stdin" in command
 
 
 def _tail(stream: IO[bytes]) -> str:

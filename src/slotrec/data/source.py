@@ -29,6 +29,10 @@ _BAD_LINES_SHOWN = 3
 _SPLIT_ORDER, _WINDOW_ORDER = range(2)
 
 
+class NoRowsError(DataError):
+    """There is not even a bad line."""
+
+
 @dataclass(frozen=True, slots=True)
 class Position:
     """`offset` rows into window number `window`, which starts at (`turn`, `piece`), after all of `before`."""
@@ -170,7 +174,7 @@ class Reading:
         source, generator = self._source, self._order.generator(_SPLIT_ORDER)
         if self._order.shuffle_buffer:
             return generator.permutation(len(source.splits))
-        if self._order.shuffle_files:
+        if self._order.shuffle_files and source.files:
             return source.splits.file_order(generator.permutation(len(source.files)).tolist())
         return np.arange(len(source.splits))
 
@@ -234,7 +238,7 @@ class Reading:
         source, tally = self._source, self.tally
         if not tally.rows:
             bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
-            raise DataError(
+            raise (DataError if tally.skipped else NoRowsError)(
                 f"dataset {quote(source.name)} has no rows: nothing{bad} is in {listing(source.files)}.\n"
                 f"Check {source.layout.at('data_path')}."
             )

@@ -1,5 +1,6 @@
 """PaddleRec's other two config dialects, translated into that of 1.8.5 with each key's line kept."""
 
+import logging
 import os
 import re
 import shlex
@@ -15,6 +16,8 @@ from slotrec.config.validation import report_unknown
 from slotrec.core.wording import nearest
 from slotrec.paddlerec.paths import package_path
 from slotrec.paddlerec.table_parameters import translate_table_parameters
+
+log = logging.getLogger("slotrec")
 
 _V2_TRAIN = {
     "epochs": "epochs", "print_interval": "print_interval", "model_save_path": "save_checkpoint_path",
@@ -39,6 +42,13 @@ _V2_OTHERS = (
 _OLD_READER = {
     "class": "data_converter", "train_data_path": "data_path", "test_data_path": "data_path",
 }  # fmt: skip
+_OLD_KEYS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("train",): ("epochs", "engine", "workspace", "trainer", "strategy", "reader", "model", "save"),
+    ("train", "model"): ("models", "hyper_parameters"),
+    ("train", "save"): ("increment", "inference"),
+    ("train", "save", "increment"): ("dirname", "epoch_interval", "save_last"),
+    ("evaluate",): ("workspace", "reader", "evaluate_only", "evaluate_model_path"),
+}
 
 
 class PaddleRec(Dialect):
@@ -131,7 +141,8 @@ def _from_newer(t: _Translation) -> dict[str, Any]:
         t.copy((*dataset, "data_path"), ("runner", folder), paths if len(paths) > 1 else paths[0])
         t.copy((*dataset, "batch_size"), ("runner", f"{role}_batch_size"))
         _newer_reader(t, dataset, role)
-        t.entry("phase", role, ("runner",), model="{workspace}/dygraph_model.py", dataset_name=role)
+        phase, model = t.entry("phase", role, ("runner",), dataset_name=role), ("runner", "model_path")
+        t.copy((*phase, "model"), model, f"{{workspace}}/{Path(str(t.get(*model, default='dygraph_model.py'))).name}")
         saving = {"save_checkpoint_path" if role == "train" else "init_model_path": "model_output"}
         runner = t.entry("runner", role, ("runner",), phases=[role], **{"class": role, **saving})
         t.copy((*runner, "device"), ("runner", "use_gpu"), device)
@@ -159,6 +170,12 @@ def _from_older(t: _Translation) -> dict[str, Any]:
     """The first dialect: `train` and `evaluate`, each with a `reader`; one `model`; and `save`."""
     for name in t.old.keys() - {"train", "evaluate"}:
         t.copy((name,), (name,))
+    for key, known in _OLD_KEYS.items():
+        for name in t.section(*key).keys() - set(known):
+            report_unknown((*key, name), known, t.places)
+    if t.get("train", "save", "inference"):
+        notice = "%s: save.inference is not supported in this version: no model is exported."
+        log.warning(notice, t.places.of("train", "save", "inference"))
     t.copy(("workspace",), ("train", "workspace"))
     origin = ("train", "model", "hyper_parameters")
     t.copy(("hyper_parameters",), origin, dict(options := t.section(*origin)))

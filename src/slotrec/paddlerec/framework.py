@@ -1,13 +1,14 @@
 """The classes that hooks and user trainers derive from, and the session in which they reach slotrec's stages."""
 
 import logging
+import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from slotrec.core import ConfigError
-from slotrec.core.wording import listing, quote
+from slotrec.core.wording import listing, printable, quote
 from slotrec.training import Context, Stages, Task
 
 log = logging.getLogger("slotrec")
@@ -31,6 +32,19 @@ STAGES = (
 )
 EngineMode = IntEnum("EngineMode", ["SINGLE", "CLUSTER", "LOCAL_CLUSTER"])
 FleetMode = IntEnum("FleetMode", ["PS", "COLLECTIVE", "PSLIB"])
+
+
+class WithoutPaddle(dict[str, Any]):
+    """A context, or a phase's entry in it."""
+
+    def __missing__(self, key: str) -> Any:
+        if key in ("exe", "place", "scope", "strategy") or str(key).endswith("_program"):
+            caller = traceback.extract_stack(limit=2)[0]
+            raise ConfigError(
+                f"{printable(caller.filename)}:{caller.lineno}: the hook asks for {quote(key)}, which is Paddle's.\n"
+                'Work on the torch module in context["model"][PHASE]["model"], as docs/migrating.md shows.'
+            )
+        raise KeyError(key)
 
 
 class Fleet:
@@ -83,12 +97,14 @@ class Session:
             self._prepare(3)
 
     def run_phase(self, phase: Mapping[str, Any]) -> dict[str, float | None]:
-        """One more epoch, or a score of each checkpoint. In a resumed run, the epochs that are done pass at once."""
+        """One more epoch, all periods, or a score of each checkpoint. Epochs that were resumed past pass at once."""
         self._prepare(3)
         task, passes = self._task(phase["name"]), self._context.passes
         before, self._calls[task.phase.name] = len(passes), self._calls[task.phase.name] + 1
         if not task.runner.trains:
             self._stages.runner().score(self._context, task)
+        elif task.runner.periods:
+            self._context.fits[task.phase.name].run(self._context.stop, self._context.report)
         elif self._calls[task.phase.name] > (fit := self._context.fits[task.phase.name]).epoch:
             fit.run_epoch(self._context.stop, self._context.report)
         return dict(passes[before].metrics) if passes[before:] else {}
@@ -120,7 +136,7 @@ class Session:
             self._stages.network().build_network(context)
             for task in context.tasks:
                 network = context.networks[task.phase.name]
-                self.values["model"][task.phase.name] = {"model": network.model}
+                self.values["model"][task.phase.name] = WithoutPaddle(model=network.model)
                 self.values["dataset"][task.source.name] = task.source
                 self.values["file_list"] = [str(file.path) for file in task.source.files]
         if "startup" in due:

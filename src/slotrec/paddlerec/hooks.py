@@ -39,7 +39,9 @@ class Hooks:
             return stages.drive(context)
         values = {"mode": runner.name, "fleet_mode": runner.fleet_mode, "train.trainer.trainer": runner.trainer_class}
         self._shim.envs.get_global_envs().update(values)
-        self._session[:] = [session := Session(context, stages, classes, self._context(context))]
+        self._session[:] = [
+            session := Session(context, stages, classes, framework.WithoutPaddle(self._context(context)))
+        ]
         try:
             trainer = (
                 classes.get("trainer") or self._shim.modules["paddlerec.core.trainers.general_trainer"].GeneralTrainer

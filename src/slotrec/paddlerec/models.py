@@ -11,7 +11,7 @@ from slotrec.paddlerec.fingerprints import STOCK
 from slotrec.training import ModelChoice
 
 _PADDLE_IMPORT = re.compile(rb"^(\xef\xbb\xbf)?\s*(import|from)\s+(paddle|paddlerec|fleetrec)\b", re.MULTILINE)
-_NEWER = "dygraph_model.py"
+_NEWER = ("dygraph_model.py", "static_model.py")
 
 # Every model folder of 1.8.5, and of 2.x those whose data a user may want to check.
 ZOO = frozenset(
@@ -72,20 +72,20 @@ def is_paddle_code(path: Path) -> bool:
 def namesake(path: Path) -> str | None:
     """The PaddleRec model that a path stands for, built in or not."""
     name = path.absolute().resolve().parent.name.lower()
-    return name if name in ZOO and path.name in ("model.py", _NEWER, "fm_model.py") else None
+    return name if name in ZOO and path.name in ("model.py", *_NEWER, "fm_model.py") else None
 
 
 def stock_model(path: Path) -> ModelChoice | None:
     """The originals keep one table for all slots, and in 1.8.5 those on feat_idx sum their loss over the batch."""
     if (name := namesake(path)) not in BUILT_IN or path.name == "fm_model.py":
         return None
-    summed = path.name != _NEWER and name != "dnn"
+    summed = path.name not in _NEWER and name != "dnn"
     return ModelChoice(name, BUILT_IN[name], {"share_ids": True}, "sum" if summed else "mean")
 
 
 def changed_file(path: Path, name: str) -> Path | None:
     """The first of a model's files that exists and is not one that PaddleRec released. 2.x has its layers in net.py."""
-    files = [path, path.with_name("net.py")] if path.name == _NEWER else [path]
+    files = list(map(path.with_name, (*_NEWER, "net.py"))) if path.name in _NEWER else [path]
     return next((file for file in files if file.is_file() and fingerprint(file) not in STOCK.get(name, ())), None)
 
 

@@ -27,6 +27,7 @@ import numpy as np
 from slotrec.core import SlotrecError
 from slotrec.core.lines import clean_lines
 from slotrec.core.wording import count, listing, quote
+from slotrec.paddlerec import state
 from slotrec.paddlerec.columns import pack
 from slotrec.paddlerec.generators import MultiSlotDataGenerator, batch
 from slotrec.paddlerec.loading import build_reader, reader_class, seed_generators, user_traceback
@@ -87,7 +88,7 @@ class Server:
 
     def lines(self, data: bytes) -> Iterator[Reply]:
         starts, lines = clean_lines(data)
-        before = _sizes(self._reader)
+        before = state.sizes(self._reader)
         if hasattr(os, "fork"):
             gc.disable()  # this fork ends with the split, and the collector would walk its samples again and again
         if self._queue and self._overrides("run_from_stdin"):
@@ -97,7 +98,7 @@ class Server:
                 yield "text", made.getvalue(), starts
         else:
             yield self._packed(list(self._samples(zip(starts, lines, strict=True))), traced=True)
-        if grown := [name for name, size in _sizes(self._reader).items() if size > before.get(name, size)]:
+        if grown := state.grown(self._reader, before):
             advice = "If its samples depend on earlier lines, set stateful_reader: true on the dataset."
             yield "notice", f"{self._name} adds to {listing(grown)}, but each split starts from its init(). {advice}"
 
@@ -108,9 +109,19 @@ class Server:
         elif self._from_tensors:
             yield from self._tensor_batches(files)
         else:
+            before = state.sizes(self.instance)
             found = self._dataset_samples() if self._is_dataset else self._samples(_lines_of(files))
             while (group := list(islice(found, _SAMPLES_A_REPLY))) or self._refused:
                 yield self._packed(group)
+            if grown := state.grown(self.instance, before):
+                advice = (
+                    "If that gives out ids, they mean something else in another dataset: use a hash, or a fixed file."
+                )
+                yield "notice", f"{self._name} adds to {listing(grown)}, which lasts for one pass. {advice}"
+
+    @property
+    def instance(self) -> Any:
+        return self._prepared[1] if self._is_dataset else self._reader
 
     def _dataset_samples(self) -> Iterator[Traced]:
         dataset = self._prepared[1]
@@ -165,7 +176,8 @@ class Server:
             if len(self._refused) > self._setup.most_bad:
                 return
             try:
-                for sample in generate(line.decode(errors="surrogateescape") + end)() or ():
+                made = generate(line.decode(errors="surrogateescape") + end)
+                for sample in (made() if callable(made) else made) or ():
                     if sample is not None:
                         yield origin, list(sample)
             except Exception as error:
@@ -200,10 +212,6 @@ class Server:
                 self._refuse(origin, f"output {name} of {self._name} must be numbers: {quote(error)}.")
                 return False
         return True
-
-
-def _sizes(reader: Any) -> dict[str, int]:
-    return {name: len(value) for name, value in vars(reader).items() if isinstance(value, dict | set | list)}
 
 
 def _lines_of(files: list[Any]) -> Iterator[tuple[Any, bytes]]:
@@ -247,9 +255,10 @@ class Channel:
         except (Exception, SystemExit) as error:
             self.send(("error", str(error) if isinstance(error, SlotrecError) else user_traceback(error)))
 
-    def answer(self, replies: Iterator[Reply], seed: tuple[int, ...]) -> None:
+    def answer(self, replies: Iterator[Reply], seed: tuple[int, ...], reader: Any) -> None:
         with self.reporting_errors():
             seed_generators(seed)
+            state.reseed(reader)
             for reply in replies:
                 self.send(reply)
             self.send(("end",))
@@ -267,7 +276,7 @@ def main() -> None:
             method, seed, argument = pickle.load(channel.requests)
             if method == "stream":
                 server.prepare(argument)
-            _in_fork(partial(channel.answer, getattr(server, method)(argument), seed))
+            _in_fork(partial(channel.answer, getattr(server, method)(argument), seed, server.instance))
 
 
 if __name__ == "__main__":

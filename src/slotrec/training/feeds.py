@@ -94,6 +94,9 @@ class Feeds:
         return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred=not declared)
 
     def _infer(self, dataset: Dataset) -> tuple[str | DenseSlot, ...]:
+        if not files_of(self._job, dataset):
+            problem = f"no period has data yet, from which to tell the slots of dataset {quote(dataset.name)}."
+            raise self._job.places.error(("dataset", dataset.name), f"{problem} Declare its outputs.")
         with closing(self.samples(dataset.name, few=True)) as stream:
             first = next(filter(len, stream))
         names = [column.name for column in first.columns]

@@ -54,6 +54,8 @@ class Fit:
             self.save_epoch()
 
     def run_epoch(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
+        if self._source.converter:  # whose first batch may be long in coming
+            self._stop_if_asked(stop)
         report(self._train(stop))
         best = self._validate(stop, report)
         self._end_epoch()
@@ -100,6 +102,7 @@ class Fit:
         return run_pass(
             task, self._source, Stepper(self._network, self._compute, True, self._reduction == "sum"), self._order(),
             self._pass, epoch=self.epoch, after_step=after_step, rate_scale=self._plateau.rate_scale, name=name,
+            stop_if_asked=lambda: self._stop_if_asked(stop),
         )  # fmt: skip
 
     def _order(self) -> Order:
@@ -130,6 +133,11 @@ class Fit:
         return self._plateau.judge(task.runner.validation, result.metrics, self.epoch, network.dense_rule.learning_rate)
 
     def _stop_if_asked(self, stop: StopRequest) -> None:
+        if stop.signal and not self._pass.batches:
+            self.save_epoch(always=True)
+            raise Interrupted(
+                f"stopped by {stop.signal}, before the first batch of epoch {self._epoch_name(self.epoch)}."
+            )
         if stop.signal:
             path = self._save_step()
             raise Interrupted(

@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
-from slotrec.core import Pass
+from slotrec.core import ConfigError, DataError, Pass
 from slotrec.core.wording import count, printable
 from slotrec.data import Order, Position, Source
 from slotrec.reader import prefetch
@@ -32,14 +32,24 @@ class PassState:
     time: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("read", "tables", "dense"), 0.0))
 
 
+@contextmanager
+def _unless_stopped(stop_if_asked: Callable[[], None]) -> Iterator[None]:
+    """A signal ends a reader that the loop waits for, and that is no fault of the data."""
+    try:
+        yield
+    except (ConfigError, DataError):
+        stop_if_asked()
+        raise
+
+
 def run_pass(
     task: Task, source: Source, stepper: Stepper, order: Order, state: PassState, *,
     epoch: int, after_step: Callable[[], None], rate_scale: float = 1.0, checkpoint: str | None = None,
-    name: str | None = None,
+    name: str | None = None, stop_if_asked: Callable[[], None] | None = None,
 ) -> Pass:  # fmt: skip
     """Go on from `state` to the end of the data. The time spent in `after_step` is not counted.
 
-    `name` is that of the epoch, if it is not its number.
+    `name` is that of the epoch, if it is not its number. `stop_if_asked` defaults to `after_step`.
     """
     threads = stepper.compute.threads
     reading = source.read(order, state.position, threads)
@@ -55,6 +65,7 @@ def run_pass(
                 yield stepper.prepare(batch, (order.seed, order.epoch, number)), position
 
     with (
+        _unless_stopped(stop_if_asked or after_step),
         stepper.running(),
         metered(title, task.runner.print_interval, (stepper.training, epoch)) as meter,
         dumping(dump_path, state.batches) as dump,

@@ -13,6 +13,7 @@ from slotrec.config import Job
 from slotrec.core import DataError, Interrupted, Pass
 from slotrec.core.wording import printable
 from slotrec.data import Order, Source, list_files
+from slotrec.data.source import NoRowsError
 from slotrec.training.calendar import Calendar, Period
 from slotrec.training.compute import Compute
 from slotrec.training.feeds import period_root
@@ -52,13 +53,14 @@ class PeriodFit(Fit):
     def run_epoch(self, stop: StopRequest, report: Callable[[Pass], None]) -> None:
         period = self._calendar[self.epoch]
         self._wait_for(period, stop)
-        if source := self._open(period):
-            self._source = source
+        self._source = self._open(period)
+        try:
             if not self._pass.batches:
                 report(replace(self._score(period, stop), period=period.name))
-            report(replace(self._train(stop, period.name), period=period.name))
-        else:
+        except NoRowsError:
             log.warning("Period %s has no rows.", period.name)
+        else:
+            report(replace(self._train(stop, period.name), period=period.name))
         self._end_epoch()
 
     def _epoch_name(self, epoch: int) -> str:
@@ -84,7 +86,7 @@ class PeriodFit(Fit):
                 self._stop_between_periods(stop)
                 time.sleep(min(left, 0.1))
 
-    def _open(self, period: Period) -> Source | None:
+    def _open(self, period: Period) -> Source:
         files = []
         for folder in period.folders:
             if not os.path.isdir(folder):  # noqa: PTH112
@@ -95,7 +97,7 @@ class PeriodFit(Fit):
                 )
             files += list_files([str(folder)], self._place, may_be_empty=True)
         files = [file for file in files if file.size and file.path.name != self._periods.done_file]
-        return self._task.source.over(files) if files else None
+        return self._task.source.over(files)
 
     def _stop_between_periods(self, stop: StopRequest) -> None:
         if stop.signal:
@@ -109,5 +111,5 @@ class PeriodFit(Fit):
     def _check_data(self, checkpoint: Checkpoint) -> None:
         progress = checkpoint.manifest["progress"]
         if progress["batches"]:
-            self._source = self._open(self._calendar[progress["epoch"]]) or self._source
+            self._source = self._open(self._calendar[progress["epoch"]])
             super()._check_data(checkpoint)

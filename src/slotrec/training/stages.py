@@ -44,6 +44,11 @@ class Context:
         self.passes.append(result)
         self.on_pass(result)
 
+    def stop_readers(self) -> None:
+        for source in (source for task in self.tasks for source in (task.source, task.validation) if source):
+            if source.converter:
+                source.converter.interrupt()
+
     def stop_if_asked(self) -> None:
         if self.stop.signal:
             raise Interrupted(f"stopped by {self.stop.signal}.")
@@ -85,7 +90,9 @@ class StartupStage:
                     task.shelf.start_afresh()
                 for ledger in network.bounded:
                     ledger.adopt()
-        context.resources.enter_context(context.stop.listening())  # from here on there is something to save
+        context.resources.enter_context(
+            context.stop.listening(context.stop_readers)
+        )  # from here on there is something to save
 
     def _resume(self, task: Task, fit: Fit) -> None:
         if (latest := task.shelf.latest()) is None:

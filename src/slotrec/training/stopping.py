@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -12,10 +12,12 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: str | None = None
+        self._wake: Callable[[], None] = lambda: None
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Only the main thread can hear signals; elsewhere this does nothing."""
+    def listening(self, wake: Callable[[], None]) -> Iterator[None]:
+        """`wake` ends what the run may be waiting for. Only the main thread hears signals; elsewhere this is idle."""
+        self._wake = wake
         heard = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, self._hear) for number in heard}
         try:
@@ -28,3 +30,4 @@ class StopRequest:
         if self.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.signal = signal.Signals(number).name
+        self._wake()
