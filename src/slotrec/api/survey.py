@@ -76,7 +76,7 @@ def first_samples(stream: Iterable[Samples], number: int) -> list[str]:
 def _headline(name: str, rows: int, files: int, skipped: int, batches: int) -> str:
     notes = f", {count(skipped, 'bad row')} skipped" * bool(
         skipped
-    ) + f", batched by its reader {batches:,} times" * bool(batches)
+    ) + f", and {batches:,} of its reader's own batches" * bool(batches)
     return f"dataset {name}: {count(rows, 'row')} in {count(files, 'file')}{notes}"
 
 
