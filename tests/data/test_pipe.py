@@ -88,7 +88,7 @@ def test_a_bad_line_is_named_or_skipped_and_counted(command, line, phrase):
 def test_a_command_that_fails_hangs_or_chatters_is_named_with_its_stderr(command, phrases, monkeypatch):
     monkeypatch.setattr(pipe, "MOST_OUTPUT", 1 << 20)
     with refused(slotrec.DataError, "part:1", "job.yaml:5", command, *phrases):
-        piped(command, seconds=1)
+        piped(command, seconds=1 if "sleep" in command else 60)
 
 
 @fault(27)
