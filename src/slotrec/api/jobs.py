@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 
 from slotrec.api.models import NotBuiltInError, model_chooser
@@ -23,10 +23,8 @@ log = logging.getLogger("slotrec")
 _DEBUG_SAMPLES = 10
 
 
-@contextmanager
-def _feeds(job: Job) -> Iterator[Feeds]:
-    with closing(Feeds(job, partial(converter_of, job))) as feeds:
-        yield feeds
+def _feeds(job: Job) -> closing[Feeds]:
+    return closing(Feeds(job, partial(converter_of, job)))
 
 
 def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
@@ -57,12 +55,10 @@ def check_job(job: Job) -> Iterator[str]:
             if source.files and not any((source.name, source.layout) == (other.name, other.layout) for other in seen):
                 seen.append(source)
                 yield from (*survey_rows(source), "")
-        for dataset in job.config.dataset.values():
+        covered = {task.source.name for task in tasks} | {source.name for source in seen}
+        for dataset in (dataset for name, dataset in job.config.dataset.items() if name not in covered):
             try:
-                if not any(task.source.name == dataset.name for task in tasks) and dataset.name not in (
-                    s.name for s in seen
-                ):
-                    yield from (*_survey_alone(job, feeds, dataset), "")
+                yield from (*_survey_alone(job, feeds, dataset), "")
             except SlotrecError as error:
                 if dataset in job.datasets:
                     raise

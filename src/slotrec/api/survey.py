@@ -74,9 +74,8 @@ def first_samples(stream: Iterable[Samples], number: int) -> list[str]:
 
 
 def _headline(name: str, rows: int, files: int, skipped: int, batches: int) -> str:
-    notes = f", {count(skipped, 'bad row')} skipped" * bool(
-        skipped
-    ) + f", and {batches:,} of its reader's own batches" * bool(batches)
+    notes = f", {count(skipped, 'bad row')} skipped" if skipped else ""
+    notes += f", and {batches:,} of its reader's own batches" if batches else ""
     return f"dataset {name}: {count(rows, 'row')} in {count(files, 'file')}{notes}"
 
 

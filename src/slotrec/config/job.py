@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 
 from slotrec.config import slots
 from slotrec.config.document import Key, Places
+from slotrec.config.overrides import NAMED_LISTS
 from slotrec.core import DenseSlot
 from slotrec.core.wording import printable, quote
 
@@ -274,5 +275,6 @@ class Job:
 
 def native_tree(job: Job) -> dict[str, Any]:
     """The job as a config that needs no translation and no override."""
-    named = ("dataset", "phase", "runner")
-    return copy.deepcopy({key: list(value.values()) if key in named else value for key, value in job.tree.items()})
+    return copy.deepcopy(
+        {key: list(value.values()) if key in NAMED_LISTS else value for key, value in job.tree.items()}
+    )

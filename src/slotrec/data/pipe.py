@@ -28,20 +28,11 @@ _STDERR_SHOWN = 2000
 class MultiSlotFiles(Converter):
     name = "the MultiSlot text"
 
-    def __init__(self) -> None:
-        self._busy = children.Busy()
-
     def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
         return parse_multislot(text, outputs, most_bad)
 
-    def begin(self) -> None:
-        self._busy.begin()
 
-    def interrupt(self) -> None:
-        self._busy.interrupt()
-
-
-class Pipe(MultiSlotFiles):
+class Pipe(Converter):
     """The command gets lines on its standard input, and never a file's name. `place` is its line of the config."""
 
     split_bytes = 4 << 20  # larger than usual, since each one pays for starting the command

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from slotrec.core import Batch, Ragged
 from slotrec.core.wording import count, quote
+from slotrec.data.children import Busy
 from slotrec.data.files import DataFile
 from slotrec.data.layout import IdRule, Layout
 from slotrec.data.splits import SPLIT_BYTES, Text
@@ -62,6 +63,9 @@ class Converter(ABC):
     whole = batches = False
     split_bytes = SPLIT_BYTES
 
+    def __init__(self) -> None:
+        self._busy = Busy()
+
     @abstractmethod
     def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
         """`outputs` are the names that its outputs will be given, if they are known yet."""
@@ -69,13 +73,13 @@ class Converter(ABC):
     def stream(self, files: Sequence[DataFile], seed: Seed) -> Generator[Samples]:
         raise NotImplementedError
 
-    @abstractmethod
     def begin(self) -> None:
         """A pass begins."""
+        self._busy.begin()
 
-    @abstractmethod
     def interrupt(self) -> None:
-        """End the calls that are under way with an error, and any more until `begin`."""
+        """End the calls that wait for a child with an error, and any more until `begin`."""
+        self._busy.interrupt()
 
     def close(self) -> None:
         self.interrupt()

@@ -2,11 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from slotrec.config import Job, Runner, native_tree
-from slotrec.core import ConfigError
 from slotrec.core.wording import listing, quote, suggest
 from slotrec.paddlerec import framework
 from slotrec.paddlerec.framework import STAGES, Session
@@ -80,8 +78,10 @@ class Hooks:
 
     def _load(self, key: tuple[str, ...], written: str, name: str, method: str) -> Callable[..., Any]:
         path = self._job.find_file(key, written)
-        with self._blaming(key, f"importing {quote(path)} failed"):
+        try:
             module = self._shim.load_file(path)
+        except Exception as error:
+            raise self._job.places.error(key, f"importing {quote(path)} failed.\n{user_traceback(error)}") from error
         if not callable(getattr(kind := getattr(module, name, None), method, None)):
             classes = [
                 each for each, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__
@@ -92,10 +92,3 @@ class Hooks:
             raise self._job.places.error(key, problem)
         assert kind is not None
         return kind
-
-    @contextmanager
-    def _blaming(self, key: tuple[str, ...], problem: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise ConfigError(f"{self._job.places.of(*key)}: {problem}.\n{user_traceback(error)}") from error

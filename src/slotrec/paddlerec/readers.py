@@ -82,6 +82,7 @@ class ReaderClass(Converter):
     """Each reading thread takes a worker process from a pool that lasts for the job."""
 
     def __init__(self, job: Job, dataset: Dataset) -> None:
+        super().__init__()
         key = ("dataset", dataset.name, "data_converter")
         file = job.find_file(key, str(dataset.data_converter))
         trained = any(p.dataset_name == dataset.name for r in job.runners if r.trains for p in job.phases_of(r))
@@ -100,7 +101,7 @@ class ReaderClass(Converter):
         }
         self.name, self._place = f"the reader {printable(str(file))}", job.places.of(*key)
         self._seconds = dataset.pipe_timeout if queue else None
-        self._busy, self._lock, self._idle, self._said = children.Busy(), threading.Lock(), [], set[str]()
+        self._lock, self._idle, self._said = threading.Lock(), [], set[str]()
         worker, (_, class_name, self.whole, self.batches) = self._start()
         self._idle.append(worker)
         if "reader_class_name" in dataset.model_fields_set and class_name != dataset.reader_class_name:
@@ -118,12 +119,6 @@ class ReaderClass(Converter):
         with closing(self._ask(("stream", seed, list(files)), None, None)) as replies:
             for _, *reply in replies:
                 yield _samples(*reply)
-
-    def begin(self) -> None:
-        self._busy.begin()
-
-    def interrupt(self) -> None:
-        self._busy.interrupt()
 
     def close(self) -> None:
         self.interrupt()

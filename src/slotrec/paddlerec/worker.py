@@ -215,9 +215,9 @@ class Server:
 
 
 def _lines_of(files: list[Any]) -> Iterator[tuple[Any, bytes]]:
-    from slotrec.data.splits import read_packed
+    from slotrec.data.converted import texts_of
 
-    for text in (text for file in files for text in read_packed(file, 1 << 20)):
+    for text in texts_of(files, 1 << 20):
         for start, line in zip(*clean_lines(text.data[: text.size].tobytes()), strict=True):
             yield (text, start), line
 

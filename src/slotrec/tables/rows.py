@@ -26,8 +26,7 @@ class Rows:
 
     def keys(self, part: slice = slice(None)) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
         """Copies of the ids and the spaces."""
-        header = self.array[: self._size][part, :HEADER].view(np.int32)
-        return header[:, :2].copy().view(np.int64).ravel(), header[:, 2].copy()
+        return _keys(self.array[: self._size][part])
 
     def find(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], create: bool) -> NDArray[np.int32]:
         """Each key's row. An unknown key gets a new one if `create`, and otherwise -1."""
@@ -50,8 +49,11 @@ class Rows:
         for start in range(0, before, _MOVED_AT_ONCE):
             part = slice(start, min(start + _MOVED_AT_ONCE, before))
             moved = self.array[part][kept[part]]
-            header = moved[:, :HEADER].view(np.int32)
             self.array[self._size : self._size + len(moved)] = moved
-            ids, spaces = header[:, :2].copy().view(np.int64).ravel(), header[:, 2].copy()
-            _, self._size = self._index.find(ids, spaces, self.array, self._size, True)
+            _, self._size = self._index.find(*_keys(moved), self.array, self._size, True)
         self.array[self._size : before] = 0
+
+
+def _keys(rows: NDArray[np.float32]) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+    header = rows[:, :HEADER].view(np.int32)
+    return header[:, :2].copy().view(np.int64).ravel(), header[:, 2].copy()

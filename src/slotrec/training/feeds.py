@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from slotrec.config import Dataset, Job
+from slotrec.config import Dataset, Job, Periods
 from slotrec.core import DataError, DenseSlot
 from slotrec.core.wording import listing, quote
 from slotrec.data import DataFile, list_files
@@ -125,11 +125,16 @@ def files_of(job: Job, dataset: Dataset) -> list[DataFile]:
     for runner in job.runners:
         if runner.periods and any(phase.dataset_name == dataset.name for phase in job.phases_of(runner)):
             for day in sorted(period_root(job, dataset).glob("[0-9]" * 8)):
-                found = list_files([str(day)], place, may_be_empty=True)
-                if files := [file for file in found if file.size and file.path.name != runner.periods.done_file]:
+                if files := period_files(day, runner.periods, place):
                     return files
             return []
     return list_files(dataset.data_path, place, job.folder)
+
+
+def period_files(folder: Path, periods: Periods, place: str) -> list[DataFile]:
+    """Those below a dated folder that hold data."""
+    found = list_files([str(folder)], place, may_be_empty=True)
+    return [file for file in found if file.size and file.path.name != periods.done_file]
 
 
 def period_root(job: Job, dataset: Dataset) -> Path:

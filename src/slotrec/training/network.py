@@ -59,7 +59,7 @@ class Network:
     def freeze(self, parts: Mapping[str, NDArray[np.bool_] | None], rows: Mapping[str, int] | None = None) -> None:
         """Tables, and entries of `state_dict`: all their values, or those of a mask. `rows` default to all."""
         for table in self.tables:
-            table.freeze(parts, max((rows or {}).get(name, 0) for name in table.group.specs) if rows else len(table))
+            table.freeze(parts, max(rows.get(name, 0) for name in table.group.specs) if rows else len(table))
         shapes = {name: value.shape for name, value in self.model.state_dict().items() if name in parts}
         self._frozen = {n: np.ones(shape, bool) if (mask := parts[n]) is None else mask for n, shape in shapes.items()}
         self.dense.freeze(self._frozen)

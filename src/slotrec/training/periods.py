@@ -12,11 +12,11 @@ from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job
 from slotrec.core import DataError, Interrupted, Pass
 from slotrec.core.wording import printable
-from slotrec.data import Order, Source, list_files
+from slotrec.data import Order, Source
 from slotrec.data.source import NoRowsError
 from slotrec.training.calendar import Calendar, Period
 from slotrec.training.compute import Compute
-from slotrec.training.feeds import period_root
+from slotrec.training.feeds import period_files, period_root
 from slotrec.training.fit import Fit
 from slotrec.training.loop import PassState, run_pass
 from slotrec.training.network import Network
@@ -95,8 +95,7 @@ class PeriodFit(Fit):
                     f"{self._place}: the folder {printable(str(folder))} does not exist, and no period is skipped.\n"
                     "Make it, empty if the period has no rows, and run again. To wait for folders, set done_file."
                 )
-            files += list_files([str(folder)], self._place, may_be_empty=True)
-        files = [file for file in files if file.size and file.path.name != self._periods.done_file]
+            files += period_files(folder, self._periods, self._place)
         return self._task.source.over(files)
 
     def _stop_between_periods(self, stop: StopRequest) -> None:
