@@ -1,4 +1,8 @@
+import gc
 import logging
+import multiprocessing
+import threading
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,3 +25,16 @@ def shared():
     if not folder.is_dir():
         pytest.skip("../shared, which holds third parties' files, is absent")
     return folder
+
+
+@pytest.fixture
+def no_thread_left():
+    """The test ends every thread and process that it starts."""
+    before = set(threading.enumerate())
+    yield
+    gc.collect()
+    deadline = time.monotonic() + 5
+    while set(threading.enumerate()) - before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert set(threading.enumerate()) <= before
+    assert multiprocessing.active_children() == []

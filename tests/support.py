@@ -18,6 +18,7 @@ COMMAND = [sys.executable, "-m", "slotrec"]
 SCHEMA = Schema(("a", "b"), (DenseSlot("d", (2,)),), ("click",))
 
 fault = pytest.mark.fault
+reader_fault = pytest.mark.reader_fault
 
 
 def write(path, content):
@@ -25,6 +26,10 @@ def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def names_here():
+    return sorted(path.name for path in Path().iterdir())
 
 
 @contextmanager

@@ -18,9 +18,9 @@ from support import COMMAND, click_job, command, fault, refused, rows_of, same_w
 import slotrec
 from slotrec import api
 from slotrec.api.models import model_chooser
+from slotrec.core.columns import pack
 from slotrec.data import Order
 from slotrec.data.samples import Converter
-from slotrec.paddlerec.columns import pack
 from slotrec.paddlerec.readers import converter_of
 from slotrec.training import plan_job
 from slotrec.training.feeds import Feeds

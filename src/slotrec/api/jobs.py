@@ -23,12 +23,12 @@ log = logging.getLogger("slotrec")
 _DEBUG_SAMPLES = 10
 
 
-def _feeds(job: Job) -> closing[Feeds]:
+def open_feeds(job: Job) -> closing[Feeds]:
     return closing(Feeds(job, partial(converter_of, job)))
 
 
 def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
-    with _feeds(job) as feeds:
+    with open_feeds(job) as feeds:
         if debugged := [dataset for dataset in job.datasets if dataset.reader_debug_mode]:
             for dataset in debugged:
                 print("\n".join(map(printable, _first(job, feeds, dataset))), flush=True)
@@ -40,7 +40,7 @@ def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
 
 def check_job(job: Job) -> Iterator[str]:
     """All that `run_job` checks, then a look at every row. Gives the lines of its report as they come."""
-    with _feeds(job) as feeds:
+    with open_feeds(job) as feeds:
         try:
             tasks = [
                 task for tasks in plan_job(job, model_chooser(job), False, feeds, paddle_weights) for task in tasks
@@ -72,11 +72,11 @@ def check_job(job: Job) -> Iterator[str]:
 def _survey_alone(job: Job, feeds: Feeds, dataset: Dataset) -> list[str]:
     if converter := feeds.converter(dataset.name):
         return survey_samples(dataset.name, len(files_of(job, dataset)), feeds.samples(dataset.name), converter.batches)
-    return survey_rows(open_without_model(job, dataset))
+    return survey_rows(open_without_model(job, feeds[dataset.name]))
 
 
 def _first(job: Job, feeds: Feeds, dataset: Dataset) -> list[str]:
     if feeds.converter(dataset.name) is None:
-        return [f"dataset {dataset.name}:", *first_rows(open_without_model(job, dataset), _DEBUG_SAMPLES)]
+        return [f"dataset {dataset.name}:", *first_rows(open_without_model(job, feeds[dataset.name]), _DEBUG_SAMPLES)]
     with closing(feeds.samples(dataset.name, few=True)) as stream:
         return [f"dataset {dataset.name}:", *first_samples(stream, _DEBUG_SAMPLES)]

@@ -9,7 +9,7 @@ import numpy as np
 from slotrec.core import Batch
 from slotrec.core.wording import count
 from slotrec.data import Source
-from slotrec.data.samples import Samples
+from slotrec.data.samples import Samples, titles_of
 from slotrec.training.compute import usable_cores
 
 _VALUES_SHOWN = 40
@@ -49,7 +49,7 @@ def survey_samples(name: str, files: int, stream: Iterable[Samples], batched: bo
     for samples in stream:
         first += islice(_show_samples(samples), shown - len(first))
         rows, skipped, batches = rows + len(samples), skipped + len(samples.refused), batches + bool(len(samples))
-        for title, column in zip(_titles(samples), samples.columns, strict=True):
+        for title, column in zip(titles_of(samples.columns), samples.columns, strict=True):
             real, least, most = outputs.get(title, (False, 2**63, 0))
             outputs[title] = real or column.real, min(least, column.lengths.min()), max(most, column.lengths.max())
     width = max(len("output"), *map(len, outputs))
@@ -97,15 +97,10 @@ def _show_rows(batch: Batch) -> Iterator[str]:
         )
 
 
-def _titles(samples: Samples) -> list[str]:
-    names = [column.name for column in samples.columns]
-    return [name if name and names.count(name) == 1 else str(position) for position, name in enumerate(names)]
-
-
 def _show_samples(samples: Samples) -> Iterator[str]:
     for row in range(len(samples)):
         shown = {}
-        for title, column in zip(_titles(samples), samples.columns, strict=True):
+        for title, column in zip(titles_of(samples.columns), samples.columns, strict=True):
             values = column.values[column.lengths[:row].sum() :][: min(column.lengths[row], _VALUES_SHOWN + 1)]
             shown[title] = [f"{value:g}" if column.real else str(value) for value in values]
         yield _line(shown)

@@ -7,18 +7,16 @@ from typing import Annotated
 
 import typer
 
+from slotrec.cli import records
+from slotrec.cli.options import Config, Overrides
 from slotrec.cli.output import Summary, start_logging
 from slotrec.core import ConfigError, SlotrecError
 from slotrec.core.version import __version__
 from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(records.app, name="records")
 
-Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job's YAML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("-o", "--override", metavar="KEY=VALUE", help="Set a dotted key, as in runner.train.epochs=3."),
-]
 SummaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pass's figures as JSON.")]
 
 

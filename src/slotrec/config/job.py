@@ -65,7 +65,7 @@ class Dataset(Section):
     name: str
     data_path: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed), Field(min_length=1)]
     type: Annotated[Literal["dataloader", "queuedataset", "inmemorydataset"], Lower] = "dataloader"
-    format: Annotated[Literal["slot", "libfm", "libsvm", "multislot"] | None, Lower] = None
+    format: Annotated[Literal["slot", "libfm", "libsvm", "multislot", "recordio"] | None, Lower] = None
     sparse_slots: Annotated[tuple[str, ...], PlainValidator(slots.sparse_slots)] = ()
     dense_slots: Annotated[tuple[DenseSlot, ...], PlainValidator(slots.dense_slots)] = ()
     label: Names | None = None

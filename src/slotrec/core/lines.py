@@ -1,6 +1,12 @@
-"""The lines of a text as a user's program is given them."""
+"""The encoding of a text, and its lines as a user's program is given them."""
 
 from itertools import accumulate
+
+_WIDE_TEXT = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+
+
+def wide_encoding(start: bytes) -> str | None:
+    return next((name for mark, name in _WIDE_TEXT.items() if start.startswith(mark)), None)
 
 
 def clean_lines(data: bytes) -> tuple[list[int], list[bytes]]:

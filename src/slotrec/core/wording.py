@@ -50,3 +50,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     near = nearest(name, choices)
     return (f"Did you mean {quote(near)}? " if near else "") + f"The choices are {listing(choices)}."
+
+
+def ending(status: int) -> str:
+    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"

@@ -6,10 +6,10 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from slotrec.core.ahead import ordered_map
 from slotrec.data.layout import Layout
 from slotrec.data.splits import Split, Splits, Text, range_buffer, read_packed, read_range
 from slotrec.data.text import Block, TextParser
-from slotrec.reader import ordered_map
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,10 +24,6 @@ def kill(child: Child) -> None:
             os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
 
 
-def ending(status: int) -> str:
-    return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
-
-
 class Busy:
     """The children that some thread is waiting for. A signal handler may call `interrupt`."""
 

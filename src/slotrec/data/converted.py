@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from slotrec.core import DataError
 from slotrec.core.wording import count, listing
+from slotrec.data.binding import bind
 from slotrec.data.blocks import BlockReader, Piece
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout
-from slotrec.data.samples import Converter, Samples, Seed, bind
+from slotrec.data.samples import Converter, Samples, Seed
 from slotrec.data.splits import Splits, Text, locate, read_packed
 from slotrec.data.tally import Tally
 from slotrec.data.text import Block

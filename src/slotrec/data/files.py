@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slotrec.core import DataError
+from slotrec.core.lines import wide_encoding
 from slotrec.core.wording import printable
+from slotrec.recordio.chunks import MAGIC
 
-_PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_WIDE_TEXT = {b"\xff\xfe\0\0": "utf-32", b"\0\0\xfe\xff": "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", MAGIC: "recordio"}
 _REFUSED = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
     b"PAR1": "a Parquet file",
@@ -22,18 +23,18 @@ _REFUSED = {
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
-    """`packing` is "gzip", "zstd", a wide encoding, or None for plain bytes, which can be cut anywhere."""
+    """`packing` is "gzip", "zstd", "recordio", a wide encoding, or None for plain bytes, which can be cut anywhere."""
 
     path: Path
     size: int
     packing: str | None
 
+    @property
+    def holds_records(self) -> bool:
+        return self.packing == "recordio"
+
     def __str__(self) -> str:
         return printable(str(self.path))
-
-
-def wide_encoding(start: bytes) -> str | None:
-    return next((name for mark, name in _WIDE_TEXT.items() if start.startswith(mark)), None)
 
 
 def list_files(

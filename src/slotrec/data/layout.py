@@ -21,12 +21,12 @@ class Layout:
     real_labels: labels that may be written with a fraction; the others are integers.
     binary: whether labels must be 0 or 1.
     hash_ids: fold ids into a closed vocabulary instead of refusing them.
-    outputs: for a converter, the slot that each of its outputs fills.
+    outputs: the slot that each output of a converter, or each nameless field of a record, fills.
     places: the config line of each dataset key, for messages.
     """
 
     schema: Schema
-    format: Literal["slot", "libfm"] = "slot"
+    format: Literal["slot", "libfm", "recordio"] = "slot"
     padding: int | None = 0
     real_labels: frozenset[str] = frozenset()
     binary: bool = True

@@ -13,7 +13,7 @@ import numpy as np
 
 from slotrec.core import DataError
 from slotrec.core.lines import clean_lines
-from slotrec.core.wording import printable, quote
+from slotrec.core.wording import ending, printable, quote
 from slotrec.data import children
 from slotrec.data.multislot import parse_multislot
 from slotrec.data.samples import Converter, Samples, Seed
@@ -68,7 +68,7 @@ class Pipe(Converter):
             elif len(made) > MOST_OUTPUT:
                 problem = f"wrote more than the limit of {MOST_OUTPUT >> 20} MiB for one split"
             elif status:
-                problem = children.ending(status)
+                problem = ending(status)
             elif os.lseek(given.fileno(), 0, os.SEEK_CUR) < size and not self._opens_its_input:
                 problem = "ended without reading all of its standard input, so rows would be lost"
             said = _tail(errors)

@@ -1,40 +1,89 @@
-"""What a reader or a command makes of some lines, by position, and binding that to a schema."""
+"""What a reader or a command makes of some lines, by position."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrec.core import Batch, Ragged
-from slotrec.core.wording import count, quote
+from slotrec.core import DenseSlot
 from slotrec.data.children import Busy
 from slotrec.data.files import DataFile
-from slotrec.data.layout import IdRule, Layout
 from slotrec.data.splits import SPLIT_BYTES, Text
 
 Seed = tuple[int, ...]
-
-_EXACT = {4: 2**24, 8: 2**53}  # by a float's size: the whole numbers that it cannot have rounded
+Outputs = tuple[str | DenseSlot, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Column:
-    """One output of every sample, end to end. Whole numbers are int64. `name` may be empty.
+    """One output of every sample, end to end. `name` may be empty.
 
     integers: where floats are mixed with integers that a float rounds, (which values are integers, their 64 bits).
+    weights: one for each id.
     """
 
     name: str
     values: NDArray[Any]
     lengths: NDArray[np.int64]
     integers: tuple[NDArray[np.bool_], NDArray[np.int64]] | None = None
+    weights: NDArray[Any] | None = None
+
+    @classmethod
+    def concat(cls, parts: Sequence["Column"]) -> "Column":
+        if len(parts) == 1:
+            return parts[0]
+        values, integers, weights = np.concatenate([part.values for part in parts]), None, None
+        if values.dtype.kind == "f" and any(part.integers or not part.real for part in parts):
+            flags, exact = zip(*(part._integers() for part in parts), strict=True)
+            integers = np.concatenate(flags), np.concatenate(exact)
+        if any(part.weights is not None for part in parts):
+            weights = np.concatenate([part.every_weight for part in parts])
+        return cls(parts[0].name, values, np.concatenate([part.lengths for part in parts]), integers, weights)
+
+    def _integers(self) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
+        exact = np.zeros(self.values.size, np.int64) if self.real else self.values.astype(np.int64)
+        return self.integers or (np.full(self.values.size, not self.real), exact)
+
+    @property
+    def every_weight(self) -> NDArray[Any]:
+        return np.ones(self.values.size, np.float32) if self.weights is None else self.weights
+
+    @property
+    def width(self) -> int | None:
+        """The length of every sample, if they have one."""
+        lengths = self.lengths
+        return int(lengths[0]) if lengths.size and (not lengths.strides[0] or (lengths == lengths[0]).all()) else None
 
     @property
     def real(self) -> bool:
         return self.values.dtype.kind == "f"
+
+
+def are_named(columns: Sequence[Column]) -> bool:
+    return len({column.name for column in columns} - {""}) == len(columns)
+
+
+def titles_of(columns: Sequence[Column]) -> list[str]:
+    """Their names or, unless each has one of its own, 0, 1, ..."""
+    return [column.name for column in columns] if are_named(columns) else list(map(str, range(len(columns))))
+
+
+def outputs_of(columns: Sequence[Column], shapes: Sequence[tuple[int, ...]] = ()) -> Outputs:
+    """Integers are ids, and floats a dense slot: of its shape if that is known, else as wide as the first sample."""
+    return tuple(
+        DenseSlot(name, shape or (max(int(column.lengths[0]), 1),)) if column.real else name
+        for name, column, shape in zip_longest(titles_of(columns), columns, shapes)
+    )
+
+
+@functools.lru_cache(256)
+def same_lengths(length: int, rows: int) -> NDArray[np.int64]:
+    return np.broadcast_to(np.int64(length), rows)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,63 +132,3 @@ class Converter(ABC):
 
     def close(self) -> None:
         self.interrupt()
-
-
-def bind(samples: Samples, layout: Layout) -> tuple[Batch, dict[int, str]]:
-    """The samples that fit the layout, and by number what is wrong with each other one."""
-    schema, rows = layout.schema, len(samples)
-    columns = samples.columns or [Column("", np.empty(0, np.int64), np.empty(0, np.int64))] * len(layout.outputs)
-    by_name, faults = dict(zip(layout.outputs, columns, strict=True)), _Faults()
-    bags = [_ids(by_name[name], name, layout.rules.get(name, IdRule()), layout, faults) for name in schema.sparse]
-    dense, labels = np.empty((rows, schema.dense_width), np.float32), np.empty((rows, len(schema.labels)), np.float32)
-    for name, span in schema.dense_columns.items():
-        _fill(dense[:, span], by_name[name], name, faults)
-    for number, name in enumerate(schema.labels):
-        _fill(found := labels[:, number : number + 1], by_name[name], name, faults)
-        for row in np.flatnonzero((found != 0) & (found != 1) & layout.binary).tolist():
-            fix = f"If it is not the label, set {layout.at('label')}."
-            faults.setdefault(row, f"the label, output {quote(name)}, is {found[row, 0]:g} and not 0 or 1.\n{fix}")
-    good = np.delete(np.arange(rows), list(faults))
-    order = (good[:, None] + rows * np.arange(len(bags))).ravel()
-    ids = Ragged.concat(bags).take(order) if bags else Ragged(np.empty(0, np.int64), np.zeros(1, np.int64))
-    return Batch(schema, ids, dense[good], labels[good]), dict(sorted(faults.items()))
-
-
-class _Faults(dict[int, str]):
-    def of_values(self, column: Column, wrong: NDArray[np.bool_], name: str, problem: str) -> None:
-        places = np.flatnonzero(wrong)
-        rows = np.searchsorted(column.lengths.cumsum(), places, side="right")
-        for row, value in zip(rows.tolist(), column.values[places].tolist(), strict=True):
-            self.setdefault(row, f"output {quote(name)} holds {value}, {problem}")
-
-    def of_lengths(self, column: Column, wanted: int, name: str) -> None:
-        for row in np.flatnonzero(column.lengths != wanted).tolist():
-            found = count(int(column.lengths[row]), "value")
-            self.setdefault(row, f"output {quote(name)} has {found}, but takes {wanted}.\nGive each sample as many.")
-
-
-def _ids(column: Column, name: str, rule: IdRule, layout: Layout, faults: _Faults) -> Ragged:
-    values = column.values
-    if column.real:
-        written_whole, exact = column.integers or (np.zeros(values.size, bool), 0)
-        wrong = ~((np.abs(values) < _EXACT[values.itemsize]) & (values == values.round()) | written_whole)
-        fix = f'If it holds quantities, declare it with a width, as "NAME:3", in {layout.at("outputs")}.'
-        faults.of_values(column, wrong, name, f"which is not an id written as an integer.\n{fix}")
-        values = np.where(written_whole, exact, np.where(wrong | written_whole, 0, values).astype(np.int64))
-    if rule.length:
-        faults.of_lengths(column, rule.length, name)
-    if rule.size and layout.hash_ids:
-        values = (values.view(np.uint64) % np.uint64(rule.size)).view(np.int64)
-    elif rule.size:
-        problem = f"outside its vocabulary, 0 to {rule.size - 1}.\nEnlarge that, or set hash_ids: true on the dataset."
-        faults.of_values(column, (values < 0) | (values >= rule.size), name, problem)
-    return Ragged(values, np.concatenate([np.zeros(1, np.int64), column.lengths.cumsum()]))
-
-
-def _fill(out: NDArray[np.float32], column: Column, name: str, faults: _Faults) -> None:
-    width, fits = out.shape[1], column.lengths == out.shape[1]
-    faults.of_lengths(column, width, name)
-    with np.errstate(over="ignore"):
-        values = column.values.astype(np.float32)
-    faults.of_values(column, ~np.isfinite(values), name, "which is not a finite float32 number.\nCorrect it.")
-    out[~fits], out[fits] = 0, values[np.repeat(fits, column.lengths)].reshape(-1, width)

@@ -12,16 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, DataError
+from slotrec.core.ahead import prefetch
 from slotrec.core.wording import count, listing, quote
 from slotrec.data.blocks import BlockReader, Piece
 from slotrec.data.converted import ConvertedBlocks, StreamedBlocks
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout
+from slotrec.data.records import ChunkSplits, RecordBlocks, first_part
 from slotrec.data.samples import Converter
 from slotrec.data.splits import SPLIT_BYTES, Splits
 from slotrec.data.tally import Tally
 from slotrec.data.window import Window
-from slotrec.reader import prefetch
 
 log = logging.getLogger("slotrec")
 
@@ -75,15 +76,23 @@ class Source:
         self.batch_size, self.max_bad_rows = batch_size, max_bad_rows
         self.cache, self.converter = cache, converter
         self.whole, self.keeps_batches = bool(converter and converter.whole), bool(converter and converter.batches)
-        self.packed = self.whole or any(file.packing for file in files)
-        self.splits = Splits(files, converter.split_bytes if converter else split_bytes)
-        self.blocks: BlockReader | StreamedBlocks
-        if converter is None:
-            self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
-        elif converter.whole:
-            self.blocks = StreamedBlocks(files, layout, cache, converter)
+        self.packed = self.whole or any(file.packing and not file.holds_records for file in files)
+        self.splits: Splits | ChunkSplits
+        self.blocks: BlockReader | StreamedBlocks | RecordBlocks
+        if converter:
+            self.splits = Splits(files, converter.split_bytes)
+            self.blocks = (
+                StreamedBlocks(files, layout, cache, converter)
+                if converter.whole
+                else ConvertedBlocks(self.splits, layout, max_bad_rows, cache, converter)
+            )
+        elif layout.format == "recordio" or any(file.holds_records for file in files):
+            self.keeps_batches = (first := first_part(files)) is not None and first.whole_batch
+            self.splits = ChunkSplits(files, 0 if self.keeps_batches else split_bytes // 2)  # as many rows as in text
+            self.blocks = RecordBlocks(self.splits, layout, cache)
         else:
-            self.blocks = ConvertedBlocks(self.splits, layout, max_bad_rows, cache, converter)
+            self.splits = Splits(files, split_bytes)
+            self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
         self.rows: int | None = None  # known after a whole pass
         self._said: set[str] = set()
 

@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import DataError
-from slotrec.data.files import DataFile, wide_encoding
+from slotrec.core.lines import wide_encoding
+from slotrec.data.files import DataFile
 
 SPLIT_BYTES = 2 << 20
 LONGEST_LINE = 4 << 20
@@ -71,8 +72,12 @@ class Splits:
         return Split(file, start, file.size if file.packing else min(start + self._bytes, file.size))
 
     def file_order(self, order: Sequence[int]) -> NDArray[np.int64]:
-        """The numbers of all splits, with files in `order` and each file from start to end."""
-        return np.concatenate([np.arange(self._firsts[which], self._firsts[which + 1]) for which in order])
+        return numbers_in_order(self._firsts.tolist(), order)
+
+
+def numbers_in_order(firsts: Sequence[int], order: Sequence[int]) -> NDArray[np.int64]:
+    """The numbers of all splits, with files in `order` and each file from its first split to its last."""
+    return np.concatenate([np.arange(firsts[which], firsts[which + 1]) for which in order])
 
 
 def read_range(split: Split, buffer: bytearray) -> Text:
@@ -133,6 +138,11 @@ def text_of(file: DataFile, offset: int, lines: bytes) -> Text:
 
 
 def _open(file: DataFile) -> IO[bytes]:
+    if file.holds_records:
+        raise DataError(
+            f"{file}: this is a RecordIO file, and the dataset's reader or command takes lines of text.\n"
+            "To use its records as they are, set format: recordio on the dataset."
+        )
     if file.packing == "gzip":
         return cast(IO[bytes], gzip.open(file.path))
     if file.packing == "zstd":

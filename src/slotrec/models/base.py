@@ -12,6 +12,7 @@ from slotrec.core import Batch, Schema, TableSpec
 from slotrec.metrics import ClickMetrics, Metric
 from slotrec.models.inputs import Inputs
 
+Labels = Literal["binary", "real", "none"]
 Outputs = Mapping[str, Tensor]
 
 
@@ -34,7 +35,7 @@ class Model(nn.Module):
     class Config:
         pass
 
-    labels: ClassVar[Literal["binary", "real", "none"]] = "binary"
+    labels: ClassVar[Labels] = "binary"
     row_wise: bool = False
 
     def __init__(self, config: Any, schema: Schema) -> None:

@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
 
 from slotrec.paddlerec.envs import Envs
+from slotrec.reader import LoDTensor, batch
+from slotrec.recordio.lod import row_ends
 
 
 class MultiSlotDataGenerator:
@@ -76,29 +77,12 @@ class SlotReader(ReaderBase):
         return lambda: [sample] if line.strip() else []
 
 
-class Tensor:
-    def __init__(self) -> None:
-        self._array, self._lengths = np.empty(0), list[list[int]]()
-
-    def set(self, array: Any, place: Any = None) -> None:
-        self._array = np.asarray(array)
-
-    def set_recursive_sequence_lengths(self, lengths: list[list[int]]) -> None:
-        self._lengths = lengths
-
-    def set_lod(self, lod: list[list[int]]) -> None:
-        self._lengths = [np.diff(level).tolist() for level in lod]
-
-    def __array__(self, *_: Any, **__: Any) -> Any:
-        return self._array
-
+class Tensor(LoDTensor):
     def __iter__(self) -> Iterator[Any]:
         """Each sample's part."""
-        if not self._lengths:
+        if not self._offsets:
             return iter(self._array)
-        ends = np.cumsum([0, *self._lengths[0]])
-        for level in self._lengths[1:]:
-            ends = np.cumsum([0, *level])[ends]
+        ends = row_ends(self._offsets)
         return iter(np.split(self._array, ends[1:-1]))
 
 
@@ -108,13 +92,3 @@ class CPUPlace:
 
 class Dataset:
     """Both of `paddle.io`'s: one with `__iter__`, and one with `__len__` and `__getitem__`."""
-
-
-def batch(reader: Callable[[], Iterable[Any]], batch_size: int, drop_last: bool = False) -> Callable[[], Iterator[Any]]:
-    def batches() -> Iterator[list[Any]]:
-        samples = iter(reader())
-        while group := list(islice(samples, batch_size)):
-            if len(group) == batch_size or not drop_last:
-                yield group
-
-    return batches

@@ -14,7 +14,7 @@ from typing import Any
 
 from slotrec.config import Dataset, Job
 from slotrec.core import ConfigError, DataError
-from slotrec.core.wording import printable, quote
+from slotrec.core.wording import ending, printable, quote
 from slotrec.data import DataFile, children
 from slotrec.data.pipe import MultiSlotFiles, Pipe, parse_output
 from slotrec.data.samples import Column, Converter, Samples, Seed
@@ -38,9 +38,6 @@ def converter_of(job: Job, dataset: Dataset) -> Converter | None:
         return ReaderClass(job, dataset)
     if dataset.data_converter:
         log.info("%s: data_converter is not used, since slots are declared.", job.places.of(*key, "data_converter"))
-    elif dataset.outputs:
-        problem = "outputs names what a data_converter or pipe_command gives. For slot text, use sparse_slots."
-        raise job.places.error((*key, "outputs"), problem)
     return None
 
 
@@ -179,7 +176,7 @@ def _receive(worker: children.Child) -> tuple[Any, ...]:
     try:
         return pickle.load(worker.stdout)
     except (EOFError, pickle.UnpicklingError):
-        return "error", f"Its process {children.ending(worker.wait())}. What it printed is above."
+        return "error", f"Its process {ending(worker.wait())}. What it printed is above."
 
 
 def _dismiss(worker: children.Child) -> None:

@@ -12,10 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from slotrec import reader
 from slotrec.paddlerec import generators
 from slotrec.paddlerec.envs import Envs, flatten, load_yaml
 
 _ROOTS = ("paddle", "paddlerec", "fleetrec")  # the last is PaddleRec's first name
+_DECORATORS = (
+    "ComposeNotAligned", "buffered", "cache", "chain", "compose", "firstn", "map_readers", "multiprocess_reader",
+    "shuffle", "xmap_readers",
+)  # fmt: skip
 
 
 class Shim:
@@ -90,12 +95,14 @@ def _names(envs: Envs) -> dict[str, dict[str, Any]]:
     writers = dict.fromkeys(
         ("MultiSlotDataGenerator", "MultiSlotStringDataGenerator"), generators.MultiSlotDataGenerator
     )
+    decorators = {name: getattr(reader, name) for name in _DECORATORS}
     return {
         "paddlerec.core.reader": {"ReaderBase": base, "Reader": base, "SlotReader": slots},
         "paddlerec.core.utils.envs": {name: getattr(envs, name) for name in dir(envs) if not name.startswith("_")},
-        "paddle": {"batch": generators.batch, "to_tensor": lambda data, dtype=None: np.asarray(data, dtype)},
+        "paddle": {"batch": reader.batch, "to_tensor": lambda data, dtype=None: np.asarray(data, dtype)},
         "paddle.fluid": {"Tensor": generators.Tensor, "LoDTensor": generators.Tensor, "CPUPlace": generators.CPUPlace},
-        "paddle.fluid.io": {"batch": generators.batch},
+        "paddle.fluid.io": {"batch": reader.batch, **decorators},
+        "paddle.reader": decorators,
         "paddle.fluid.incubate.data_generator": writers,
         "paddle.io": {"IterableDataset": generators.Dataset, "Dataset": generators.Dataset},
         "paddle.distributed": {"get_rank": lambda: 0, "get_world_size": lambda: 1},

@@ -1,9 +1,5 @@
 """The files in which Paddle saves weights. Nothing in them is run."""
 
-import codecs
-import math
-import pickle
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import CheckpointError
-from slotrec.core.wording import printable, quote
-
-_TYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1"}
+from slotrec.core.wording import printable
+from slotrec.recordio import pickles
+from slotrec.recordio.codecs import Malformed
+from slotrec.recordio.tensors import Stored, parse_lod_tensor, parse_tensor
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,11 @@ def read_variable(path: Path) -> Variable:
     problems = []
     for parse in (_lod_tensor, _selected_rows):
         try:
-            found = parse(cursor := _Cursor(data))
-            if cursor.at == len(data):
-                return found
+            tensor, rows = parse(data)
+            if tensor.at + tensor.array.nbytes == len(data):
+                return Variable(tensor.array, rows)
             problems.append("it goes on after its first tensor, as a file of several, which has no names, does")
-        except ValueError as error:
+        except Malformed as error:
             problems.append(str(error))
     raise CheckpointError(
         f"{printable(str(path))}: this is not one whole Paddle tensor: {problems[0]}.\n"
@@ -46,114 +43,27 @@ def read_variable(path: Path) -> Variable:
     )
 
 
-class _Cursor:
-    def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
-
-    def take(self, size: int) -> memoryview:
-        if not 0 <= size <= len(self.data) - self.at:
-            raise ValueError(f"it is cut short at byte {self.at:,}")
-        self.at += size
-        return memoryview(self.data)[self.at - size : self.at]
-
-    def number(self, code: str) -> int:
-        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
-
-    def varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            value |= ((byte := self.number("B")) & 127) << shift
-            if byte < 128:
-                return value
-        raise ValueError("a number in it is too long")
-
-    def version(self) -> None:
-        if found := self.number("I"):
-            raise ValueError(f"its version is {found}, not 0")
+def _lod_tensor(data: bytes) -> tuple[Stored, None]:
+    return parse_lod_tensor(data, 0), None
 
 
-def _lod_tensor(cursor: _Cursor) -> Variable:
-    cursor.version()
-    for _ in range(cursor.number("Q")):
-        cursor.take(cursor.number("Q"))
-    return Variable(_tensor(cursor))
-
-
-def _selected_rows(cursor: _Cursor) -> Variable:
-    cursor.version()
-    rows = np.frombuffer(cursor.take(8 * cursor.number("Q")), "<i8")
-    cursor.number("q")  # the height of the whole table
-    if (values := _tensor(cursor)).shape[:1] != rows.shape:
-        raise ValueError("its rows and their ids differ in number")
-    return Variable(values, rows)
-
-
-def _tensor(cursor: _Cursor) -> NDArray[Any]:
-    cursor.version()
-    about, kind, shape = _Cursor(bytes(cursor.take(cursor.number("i")))), None, []
-    while about.at < len(about.data):
-        tag, value = about.varint(), about.varint()
-        if tag == 0x08:
-            kind = _TYPES.get(value)
-        elif tag == 0x10:
-            shape.append(value)
-        elif tag == 0x12:  # the dimensions, packed
-            packed = _Cursor(bytes(about.take(value)))
-            while packed.at < value:
-                shape.append(packed.varint())
-        else:
-            raise ValueError("its description has an unknown field")
-    if kind is None or len(shape) > 9:
-        raise ValueError("its type or shape is unknown")
-    return np.frombuffer(cursor.take(math.prod(shape) * np.dtype(kind).itemsize), kind).reshape(shape)
-
-
-class _Array:
-    """Stands in for an ndarray while unpickling, so that NumPy is given no state from the file."""
-
-    def __init__(self, *_: Any) -> None:
-        self.values: NDArray[Any] | None = None
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, shape, kind, fortran, data = state
-        data = data.encode("latin1") if isinstance(data, str) else data
-        self.values = np.frombuffer(data, kind.dtype).reshape(shape, order="F" if fortran else "C")
-
-
-class _Type:
-    def __init__(self, code: str, *_: Any) -> None:
-        if not isinstance(code, str) or np.dtype(code).kind not in "biuf":
-            raise pickle.UnpicklingError(f"it holds an array of {quote(code)}, not of numbers")
-        self.dtype = np.dtype(code)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        allowed = {
-            "numpy.core.multiarray._reconstruct": _Array,
-            "numpy._core.multiarray._reconstruct": _Array,
-            "numpy.ndarray": _Array,
-            "numpy.dtype": _Type,
-            "collections.OrderedDict": dict,
-            "_codecs.encode": lambda text, _: codecs.encode(text, "latin1"),
-        }
-        if f"{module}.{name}" not in allowed:
-            raise pickle.UnpicklingError(f"it asks for {quote(f'{module}.{name}')}, and only arrays are allowed")
-        return allowed[f"{module}.{name}"]
+def _selected_rows(data: bytes) -> tuple[Stored, NDArray[np.int64]]:
+    """A version, the number of rows, their ids, the height of the whole table, and a tensor."""
+    rows = int.from_bytes(data[4:12], "little")
+    if (tensor := parse_tensor(data, 12 + 8 * rows + 8)).array.shape[:1] != (rows,) or any(data[:4]):
+        raise Malformed("its rows and their ids differ in number")
+    return tensor, np.frombuffer(data, "<i8", rows, 12)
 
 
 def read_pdparams(path: Path) -> dict[str, Variable]:
     """The arrays of a pickled dict, by name."""
     try:
         with path.open("rb") as file:
-            found = _Unpickler(file, encoding="latin1").load()
-        arrays = {str(name): value.values for name, value in found.items() if isinstance(value, _Array)}
+            found = pickles.load(file)
+        arrays = {str(name): value for name, value in found.items() if isinstance(value, np.ndarray)}
     except Exception as error:  # a damaged pickle raises nearly anything
         raise CheckpointError(
             f"{printable(str(path))}: this is not a whole .pdparams file: {printable(str(error))[:200]}.\n"
             "Copy it again, or save it with fluid.save."
         ) from None
-    return {name: Variable(values) for name, values in arrays.items() if values is not None}
+    return {name: Variable(values) for name, values in arrays.items() if values.dtype.kind in "biuf"}

@@ -25,13 +25,14 @@ from typing import Any
 import numpy as np
 
 from slotrec.core import SlotrecError
+from slotrec.core.columns import pack
 from slotrec.core.lines import clean_lines
 from slotrec.core.wording import count, listing, quote
 from slotrec.paddlerec import state
-from slotrec.paddlerec.columns import pack
-from slotrec.paddlerec.generators import MultiSlotDataGenerator, batch
+from slotrec.paddlerec.generators import MultiSlotDataGenerator
 from slotrec.paddlerec.loading import build_reader, reader_class, seed_generators, user_traceback
 from slotrec.paddlerec.shim import Shim
+from slotrec.reader import batch
 
 Reply = tuple[Any, ...]
 Traced = tuple[Any, list[Any]]  # where a sample came from, and its values

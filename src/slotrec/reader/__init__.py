@@ -1,5 +1,53 @@
-"""Running ahead of a consumer, in order."""
+"""Fluid's readers, without a graph: creators, decorators, `DataFeeder` and `py_reader`. docs/python-readers.md."""
 
-from slotrec.reader.ahead import ordered_map, prefetch
+from slotrec.reader.base import EOFException, Reader, read_file
+from slotrec.reader.creator import np_array, open_files, open_recordio_file, recordio, text_file
+from slotrec.reader.decorator import (
+    ComposeNotAligned,
+    batch,
+    buffered,
+    cache,
+    chain,
+    compose,
+    firstn,
+    map_readers,
+    multi_pass,
+    shuffle,
+    xmap_readers,
+)
+from slotrec.reader.feeder import DataFeeder
+from slotrec.reader.fields import data
+from slotrec.reader.processes import multiprocess_reader
+from slotrec.reader.pushed import create_py_reader_by_data, py_reader
+from slotrec.reader.staging import double_buffer
+from slotrec.recordio import LoDTensor, LoDTensorArray
 
-__all__ = ["ordered_map", "prefetch"]
+__all__ = [
+    "ComposeNotAligned",
+    "DataFeeder",
+    "EOFException",
+    "LoDTensor",
+    "LoDTensorArray",
+    "Reader",
+    "batch",
+    "buffered",
+    "cache",
+    "chain",
+    "compose",
+    "create_py_reader_by_data",
+    "data",
+    "double_buffer",
+    "firstn",
+    "map_readers",
+    "multi_pass",
+    "multiprocess_reader",
+    "np_array",
+    "open_files",
+    "open_recordio_file",
+    "py_reader",
+    "read_file",
+    "recordio",
+    "shuffle",
+    "text_file",
+    "xmap_readers",
+]

@@ -3,12 +3,14 @@
 import logging
 import re
 from dataclasses import replace
+from typing import Any
 
 from slotrec.config import Dataset, Job
 from slotrec.core import Schema
 from slotrec.core.wording import listing, quote, suggest
 from slotrec.data import IdRule, Layout, Source
 from slotrec.models import Model
+from slotrec.models.base import Labels
 from slotrec.training.blueprint import Blueprint
 from slotrec.training.feeds import Feed, files_of
 
@@ -31,7 +33,7 @@ def is_libfm(job: Job, dataset: Dataset) -> bool:
     raise job.places.error(key, f'{problem}\nAdd sparse_slots, as in "click user item", or set format: libfm.')
 
 
-def declared_schema(job: Job, dataset: Dataset, model: type[Model]) -> Schema:
+def declared_schema(job: Job, dataset: Dataset, kind: Labels) -> Schema:
     if is_libfm(job, dataset):
         return Schema(("features",), (), ("label",))
     key = ("dataset", dataset.name)
@@ -39,7 +41,7 @@ def declared_schema(job: Job, dataset: Dataset, model: type[Model]) -> Schema:
     if len(set(names)) < len(names):
         twice = next(name for i, name in enumerate(names) if name in names[:i])
         raise job.places.error((*key, "sparse_slots"), f"slot {quote(twice)} is declared twice. Remove one.")
-    labels = _labels(job, dataset, names) if dataset.label or model.labels != "none" else ()
+    labels = _labels(job, dataset, names) if dataset.label or kind != "none" else ()
     if any(slot.name in labels and slot.width != 1 for slot in dataset.dense_slots):
         raise job.places.error((*key, "label"), "a label has one value a row. Declare it with a width of 1.")
     sparse = tuple(name for name in dataset.sparse_slots if name not in labels)
@@ -73,16 +75,26 @@ def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model) -> Sou
     for key in ("padding", "hash_ids"):
         if key in dataset.model_fields_set and getattr(dataset, key) != (trained := getattr(blueprint, key)):
             log.warning("%s: the model was trained with %s: %s, which is used instead.", places[key], key, trained)
+    rules = _id_rules(model, blueprint.schema)
+    schema = _fitted_schema(job, dataset, blueprint)
+    return _source(job, feed, schema, model.labels, padding=blueprint.padding, rules=rules, hash_ids=blueprint.hash_ids)
+
+
+def open_without_model(job: Job, feed: Feed, labels: Labels = "none") -> Source:
+    """The dataset as it is declared."""
+    return _source(job, feed, declared_schema(job, feed.dataset, labels), labels, padding=feed.dataset.padding)
+
+
+def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, **more: Any) -> Source:
+    dataset = feed.dataset
     layout = Layout(
-        schema=_fitted_schema(job, dataset, blueprint),
-        format="libfm" if is_libfm(job, dataset) else "slot",
-        padding=blueprint.padding,
+        schema=schema,
+        format="recordio" if dataset.format == "recordio" else "libfm" if is_libfm(job, dataset) else "slot",
         real_labels=frozenset(slot.name for slot in dataset.dense_slots),
-        binary=model.labels == "binary",
-        rules=_id_rules(model, blueprint.schema),
-        hash_ids=blueprint.hash_ids,
+        binary=labels == "binary",
         outputs=feed.outputs,
-        places=places,
+        places=_places(job, dataset),
+        **more,
     )
     return Source(
         dataset.name,
@@ -95,22 +107,6 @@ def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model) -> Sou
     )
 
 
-def open_without_model(job: Job, dataset: Dataset) -> Source:
-    """To be looked at only: every declared slot is an input."""
-    libfm = is_libfm(job, dataset)
-    schema = Schema(("features",), (), ("label",)) if libfm else Schema(dataset.sparse_slots, dataset.dense_slots)
-    layout = Layout(
-        schema=schema,
-        format="libfm" if libfm else "slot",
-        padding=dataset.padding,
-        binary=False,
-        places=_places(job, dataset),
-    )
-    return Source(
-        dataset.name, files_of(job, dataset), layout, batch_size=dataset.batch_size, max_bad_rows=dataset.max_bad_rows
-    )
-
-
 def _places(job: Job, dataset: Dataset) -> dict[str, str]:
     return {key: job.places.of("dataset", dataset.name, key) for key in Dataset.model_fields}
 
@@ -118,7 +114,7 @@ def _places(job: Job, dataset: Dataset) -> dict[str, str]:
 def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:
     """Outputs that nobody declared take the network's names, each kind in order, unless they have them already."""
     dataset, wanted = feed.dataset, blueprint.schema
-    own = declared_schema(job, dataset, blueprint.choice.model)
+    own = declared_schema(job, dataset, blueprint.choice.model.labels)
     kinds = [[*schema.sparse] for schema in (own, wanted)], [[slot.name for slot in s.dense] for s in (own, wanted)]
     if all(set(theirs) <= set(ours) for ours, theirs in kinds) or any(len(a) != len(b) for a, b in kinds):
         return feed
@@ -134,7 +130,7 @@ def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:
 
 
 def _fitted_schema(job: Job, dataset: Dataset, blueprint: Blueprint) -> Schema:
-    wanted, declared = blueprint.schema, declared_schema(job, dataset, blueprint.choice.model)
+    wanted, declared = blueprint.schema, declared_schema(job, dataset, blueprint.choice.model.labels)
     lacking = [name for name in wanted.sparse if name not in declared.sparse]
     lacking += [f"{slot.name}:{list(slot.shape)}" for slot in wanted.dense if slot not in declared.dense]
     if lacking or len(declared.labels) != len(wanted.labels):

@@ -12,7 +12,8 @@ from slotrec.core import DataError, DenseSlot
 from slotrec.core.wording import listing, quote
 from slotrec.data import DataFile, list_files
 from slotrec.data.converted import bad_sample, texts_of
-from slotrec.data.samples import Converter, Samples
+from slotrec.data.records import first_part
+from slotrec.data.samples import Converter, Outputs, Samples, outputs_of
 
 log = logging.getLogger("slotrec")
 
@@ -21,7 +22,7 @@ _FIRST_LOOK = 1 << 16  # bytes
 
 @dataclass(frozen=True)
 class Feed:
-    """`outputs` are the slots of `dataset` that the converter's outputs fill, in its order.
+    """`outputs` are the slots of `dataset` that a converter's outputs, or a record's nameless fields, fill in order.
 
     inferred: nobody declared them, so their names mean little and their positions bind.
     """
@@ -47,7 +48,11 @@ class Feeds:
 
     def converter(self, name: str) -> Converter | None:
         if name not in self._converters:
-            self._converters[name] = self._converter_of(self._job.config.dataset[name])
+            dataset = self._job.config.dataset[name]
+            self._converters[name] = None if dataset.format == "recordio" else self._converter_of(dataset)
+            for key in ("data_converter", "pipe_command") if dataset.format == "recordio" else ():
+                if getattr(dataset, key):
+                    log.info("%s: %s is not used for RecordIO.", self._job.places.of("dataset", name, key), key)
         return self._converters[name]
 
     def close(self) -> None:
@@ -83,52 +88,70 @@ class Feeds:
             )
 
     def _resolve(self, dataset: Dataset) -> Feed:
-        if (converter := self.converter(dataset.name)) is None:
-            return Feed(dataset)
-        declared = _declared_outputs(dataset)
-        outputs = declared or self._infer(dataset)
-        slots = {
-            "sparse_slots": tuple(output for output in outputs if isinstance(output, str)),
-            "dense_slots": tuple(output for output in outputs if isinstance(output, DenseSlot)),
-        }
-        return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred=not declared)
+        converter, declared = self.converter(dataset.name), _declared_outputs(dataset)
+        if converter:
+            return _feed(dataset, converter, declared or self._infer(dataset), inferred=not declared)
+        files = files_of(self._job, dataset)
+        if dataset.format != "recordio" and not any(file.holds_records for file in files):
+            if dataset.outputs:
+                problem = "outputs names what a reader, a command or RecordIO gives. For slot text, use sparse_slots."
+                raise self._job.places.error(("dataset", dataset.name, "outputs"), problem)
+            return Feed(dataset, None, _names(declared))
+        dataset = dataset.model_copy(update={"format": "recordio"})
+        if declared:
+            return _feed(dataset, None, declared, inferred=False)
+        self._need_files(dataset)
+        if (first := first_part(files)) is None:
+            place = self._job.places.of("dataset", dataset.name, "data_path")
+            raise DataError(f"{place}: dataset {quote(dataset.name)} has no rows: nothing is in {listing(files)}.")
+        return _feed(dataset, None, _told(dataset, first.outputs), inferred=not first.named)
 
-    def _infer(self, dataset: Dataset) -> tuple[str | DenseSlot, ...]:
+    def _need_files(self, dataset: Dataset) -> None:
         if not files_of(self._job, dataset):
             problem = f"no period has data yet, from which to tell the slots of dataset {quote(dataset.name)}."
             raise self._job.places.error(("dataset", dataset.name), f"{problem} Declare its outputs.")
+
+    def _infer(self, dataset: Dataset) -> Outputs:
+        self._need_files(dataset)
         with closing(self.samples(dataset.name, few=True)) as stream:
             first = next(filter(len, stream))
-        names = [column.name for column in first.columns]
-        if not all(names) or len(set(names)) < len(names):
-            names = [str(position) for position in range(len(names))]
-        outputs = tuple(
-            DenseSlot(name, (max(int(column.lengths[0]), 1),)) if column.real else name
-            for name, column in zip(names, first.columns, strict=True)
-        )
-        shown = (output if isinstance(output, str) else f"{output.name}:{output.width}" for output in outputs)
-        log.info("dataset %s: the outputs are %s.", quote(dataset.name), listing(shown))
-        return outputs
+        return _told(dataset, outputs_of(first.columns))
 
 
-def _declared_outputs(dataset: Dataset) -> tuple[str | DenseSlot, ...]:
+def _told(dataset: Dataset, outputs: Outputs) -> Outputs:
+    shown = (output if isinstance(output, str) else f"{output.name}:{output.width}" for output in outputs)
+    log.info("dataset %s: the outputs are %s.", quote(dataset.name), listing(shown))
+    return outputs
+
+
+def _feed(dataset: Dataset, converter: Converter | None, outputs: Outputs, inferred: bool) -> Feed:
+    slots = {
+        "sparse_slots": tuple(output for output in outputs if isinstance(output, str)),
+        "dense_slots": tuple(output for output in outputs if isinstance(output, DenseSlot)),
+    }
+    return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred)
+
+
+def _declared_outputs(dataset: Dataset) -> Outputs:
     return dataset.outputs or (*dataset.dense_slots, *dataset.sparse_slots)
 
 
-def _names(outputs: tuple[str | DenseSlot, ...]) -> tuple[str, ...]:
+def _names(outputs: Outputs) -> tuple[str, ...]:
     return tuple(output if isinstance(output, str) else output.name for output in outputs)
 
 
 def files_of(job: Job, dataset: Dataset) -> list[DataFile]:
     """For a dataset that is read period by period, those of its first day that has any."""
     place = job.places.of("dataset", dataset.name, "data_path")
-    for runner in job.runners:
-        if runner.periods and any(phase.dataset_name == dataset.name for phase in job.phases_of(runner)):
-            for day in sorted(period_root(job, dataset).glob("[0-9]" * 8)):
-                if files := period_files(day, runner.periods, place):
-                    return files
-            return []
-    return list_files(dataset.data_path, place, job.folder)
+    if not (periods := periods_of(job, dataset)):
+        return list_files(dataset.data_path, place, job.folder)
+    days = sorted(period_root(job, dataset).glob("[0-9]" * 8))
+    return next(filter(None, (period_files(day, periods, place) for day in days)), [])
+
+
+def periods_of(job: Job, dataset: Dataset) -> Periods | None:
+    users = (r for r in job.runners if any(phase.dataset_name == dataset.name for phase in job.phases_of(r)))
+    return next((runner.periods for runner in users if runner.periods), None)
 
 
 def period_files(folder: Path, periods: Periods, place: str) -> list[DataFile]:

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 from slotrec.core import ConfigError, DataError, Pass
+from slotrec.core.ahead import prefetch
 from slotrec.core.wording import count, printable
 from slotrec.data import Order, Position, Source
-from slotrec.reader import prefetch
 from slotrec.training.dump import dumping
 from slotrec.training.progress import metered
 from slotrec.training.scores import Scores

@@ -73,7 +73,7 @@ def _plan(
         origin, trained = find_origin(job, runner, phase, choice, others, importer)
     if runner.trains or trained is None:
         options = model_options(job, choice.model.Config, choice.defaults)
-        schema = declared_schema(job, dataset, choice.model)
+        schema = declared_schema(job, dataset, choice.model.labels)
         blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids)
     else:
         blueprint = trained

@@ -4,7 +4,7 @@ from itertools import count, islice
 
 import pytest
 
-from slotrec.reader import ordered_map, prefetch
+from slotrec.core.ahead import ordered_map, prefetch
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])

@@ -1,0 +1,165 @@
+"""`slotrec records`: converting to RecordIO, and looking at, checking and repairing such files."""
+
+import enum
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from numpy.typing import NDArray
+
+from slotrec import recordio
+from slotrec.cli.options import Config, Overrides
+from slotrec.core import ConfigError, DataError
+from slotrec.core.wording import count, printable
+from slotrec.recordio import damage, pickles
+from slotrec.recordio.chunks import MAX_CHUNK_BYTES, Payload
+from slotrec.recordio.files import name_of, open_input
+from slotrec.recordio.reading import kind_of, payloads
+from slotrec.recordio.tensors import stacked, stored_record
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Convert to, show, check and repair RecordIO.")
+
+File = Annotated[Path, typer.Argument(metavar="FILE")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what exists at OUT.")]
+
+_VALUES_SHOWN = 6
+
+
+class Compression(enum.StrEnum):
+    none = "none"
+    snappy = "snappy"
+
+
+@app.command()
+def convert(
+    config: Config,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A folder or, for one dataset, a *.recordio file.")],
+    dataset: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Default: all that mode uses.")] = None,
+    compressor: Annotated[Compression, typer.Option(case_sensitive=False)] = Compression.none,
+    overwrite: Overwrite = False,
+    overrides: Overrides = None,
+) -> None:
+    """Write a config's datasets as tensor records, which load faster than text."""
+    from slotrec import api
+
+    job = api.load(config, overrides)
+
+    from slotrec.api.conversion import convert_job
+
+    code = recordio.Compressor(compressor == Compression.snappy)
+    for done in convert_job(job, dataset or [], out, code, overwrite):
+        skipped = f" ({count(done.skipped, 'bad row')} skipped)" if done.skipped else ""
+        print(printable(f"dataset {done.dataset}: {count(done.rows, 'row')}{skipped} in {done.path}"), flush=True)
+    typer.echo("To train on them, set each dataset's data_path to that, with format: recordio.", err=True)
+
+
+@app.command()
+def inspect(
+    file: File,
+    records: Annotated[int, typer.Option(min=0, metavar="N", help="Show the first N records.")] = 3,
+    chunks: Annotated[bool, typer.Option("--chunks", help="List every chunk.")] = False,
+) -> None:
+    """Show a file's dialect, counts and first records."""
+    found = recordio.index(file)
+    total, size = sum(chunk.num_records for chunk in found), found[-1].end if found else 0
+    print(f"{name_of(file)}: {count(total, 'record')} in {count(len(found), 'chunk')}, {count(size, 'byte')}")
+    for (dialect, name), number in Counter((c.dialect, c.compressor.name) for c in found).items():
+        print(f"{dialect.title()} dialect, {name}: {count(number, 'chunk')}")
+    for chunk in found if chunks else ():
+        sizes = f"{count(chunk.num_records, 'record')}, {count(chunk.payload_size, 'byte')}"
+        print(f"chunk {chunk.number} at offset {chunk.offset}: {sizes}, {chunk.compressor.name}")
+    with closing(payloads(file)) as stream:
+        shown = (_show(payload, number) for payload in stream for number in range(len(payload)))
+        for line in (line for lines in islice(shown, records) for line in lines):
+            print(printable(line))
+
+
+def _show(payload: Payload, number: int) -> Iterator[str]:
+    record = payload.record(number)
+    head, kind = f"record {payload.chunk.first_record + number}: {count(len(record), 'byte')}", kind_of(record)
+    if kind == "bytes":
+        yield f"{head}: {record[:60].tobytes()!r}{'...' * (len(record) > 60)}"
+    elif kind == "pickles":
+        try:
+            yield f"{head}, pickled: {' '.join(_SHORT.repr(pickles.loads(record)).split())}"
+        except pickles.Forbidden as error:
+            yield f"{head}, pickled: {error}"
+    else:
+        yield f"{head}, {count(len(tensors := stored_record(payload, number)), 'tensor')}"
+        for position, tensor in enumerate(tensors):
+            lod = "".join(f" lod {_some(level)}" for level in tensor.offsets)
+            about = f"{tensor.array.dtype}{list(tensor.array.shape)}{lod}"
+            yield f"  {tensor.name or position}: {about} = {_some(tensor.array)}"
+
+
+class _Short(reprlib.Repr):
+    def repr_ndarray(self, array: NDArray[Any], level: int) -> str:
+        return f"{array.dtype}{list(array.shape)} = {_some(array)}"
+
+
+_SHORT = _Short()
+
+
+def _some(array: NDArray[Any]) -> str:
+    return f"[{', '.join(map(str, array.flat[:_VALUES_SHOWN]))}{', ...' * (array.size > _VALUES_SHOWN)}]"
+
+
+@app.command()
+def verify(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]) -> None:
+    """Check every checksum and length, and every tensor. Lists all damage, and exits with 2 if any."""
+    failed = 0
+    for path in files:
+        try:
+            failed += not _verify(path)
+        except DataError as error:
+            print(error, flush=True)
+            failed += 1
+    if failed:
+        problem = f"{failed:,} of {count(len(files), 'file')} failed."
+        raise DataError(f"{problem} To save what is readable of one: slotrec records repair FILE OUT")
+
+
+def _verify(path: Path) -> bool:
+    sound = records = faults = 0
+    kind = None
+    with open_input(path) as file:
+        for found in damage.survey(file, MAX_CHUNK_BYTES):
+            try:
+                if not isinstance(found, Payload):
+                    raise found.error
+                kind = kind or (kind_of(found.record(0)) if len(found) else None)
+                _check_records(found, kind)
+                sound, records = sound + 1, records + len(found)
+            except recordio.RecordIOError as error:
+                print(error.headline, flush=True)
+                faults += 1
+    held = f"{count(records, 'record')}{f' of {kind}' if kind else ''} in {count(sound, 'chunk')}"
+    print(f"{name_of(path)}: {f'{faults:,} damaged; sound are' if faults else 'ok,'} {held}", flush=True)
+    return not faults
+
+
+def _check_records(payload: Payload, kind: str | None) -> None:
+    if kind == "tensors" and not stacked(payload):
+        for number in range(len(payload)):
+            stored_record(payload, number)
+
+
+@app.command()
+def repair(
+    file: File, out: Annotated[Path, typer.Argument(metavar="OUT", help="The new file.")], overwrite: Overwrite = False
+) -> None:
+    """Copy every record that a checksum vouches for to a new file, and say what was lost."""
+    if out.exists() and file.exists() and out.samefile(file):
+        raise ConfigError(f"{name_of(out)} is the damaged file itself, which is kept. Name a new one.")
+    if out.exists() and not overwrite:
+        raise ConfigError(f"{name_of(out)} exists. Write elsewhere, or add --overwrite.")
+    written, damages = damage.repair(file, out)
+    for found, saved in damages:
+        stated = f", of {found.chunk.num_records:,} that its header states" if found.chunk else ""
+        print(f"{found.error.headline} Of its {count(found.size, 'byte')}, saved {count(saved, 'record')}{stated}.")
+    print(f"{name_of(out)}: {count(written, 'record')}{'' if damages else '; nothing was damaged'}")

@@ -1,0 +1,138 @@
+"""Readers of arrays and files."""
+
+import glob
+import io
+import os
+import re
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from slotrec.core import DataError
+from slotrec.core.ahead import prefetch
+from slotrec.core.arguments import at_least
+from slotrec.core.lines import wide_encoding
+from slotrec.core.wording import printable
+from slotrec.reader.base import PATIENCE, Reader
+from slotrec.reader.decorator import buffered, chain, multi_pass
+from slotrec.reader.fields import Field, check_record, fields_of
+from slotrec.recordio import LoDTensorArray, read_pickles
+from slotrec.recordio.files import PathLike, name_of, open_input
+from slotrec.recordio.reading import payloads
+from slotrec.recordio.tensors import tensor_records
+
+Paths = PathLike | Sequence[PathLike]
+
+_UNDECODED, _FIX = re.compile("[\udc80-\udcff]"), "Save the file as UTF-8, or give its encoding."
+
+
+def np_array(x: Any) -> Reader:
+    """x[0], x[1], ... An array of no dimensions is its own one sample."""
+    return Reader(lambda: [x] if isinstance(x, np.ndarray | np.generic) and not x.ndim else x)
+
+
+def text_file(path: PathLike, encoding: str | None = None) -> Reader:
+    """Each line without its end. The encoding is UTF-8, or what a byte order mark says."""
+
+    def lines() -> Iterator[str]:
+        try:
+            with Path(path).open("rb") as raw:
+                used = encoding or wide_encoding(raw.peek(4)[:4]) or "utf-8-sig"
+                for number, line in enumerate(io.TextIOWrapper(raw, used, "surrogateescape"), 1):
+                    if not line.isascii() and _UNDECODED.search(line):
+                        raise DataError(f"{name_of(path)}:{number}: this is not {used.removesuffix('-sig')}. {_FIX}")
+                    yield line.removesuffix("\n")
+        except OSError as error:
+            raise DataError(f"{name_of(path)}: cannot be read: {error.strerror}.") from None
+        except UnicodeError as error:
+            raise DataError(f"{name_of(path)}: this is not whole {used} text ({error}). {_FIX}") from None
+
+    return Reader(lines)
+
+
+def expand(paths: Paths) -> list[str]:
+    """Patterns in the order given, and each one's matches sorted. The name of a file is never taken for a pattern."""
+    if isinstance(paths, str | os.PathLike):
+        whole = os.fspath(paths)
+        paths = [whole] if os.path.lexists(whole) else [part.strip() for part in whole.split(",") if part.strip()]
+    found: list[str] = []
+    for pattern in [os.fspath(path) for path in paths] or [""]:
+        if not (matches := [pattern] if os.path.lexists(pattern) else sorted(glob.glob(pattern))):  # noqa: PTH207
+            raise DataError(f"no file matches {printable(repr(pattern))}. Correct the path, or leave it out.")
+        found += matches
+    return found
+
+
+def recordio(
+    paths: Paths, buf_size: int = 100, *, encoding: Literal["latin1", "bytes"] = "latin1", trusted: bool = False
+) -> Reader:
+    """The unpickled records of the files that some globs match. See `slotrec.recordio.read_pickles`."""
+    paths = paths if isinstance(paths, str | os.PathLike) else list(paths)
+    read = partial(read_pickles, encoding=encoding, trusted=trusted)
+    return buffered(lambda: chain(*(partial(read, path) for path in expand(paths)))(), buf_size)
+
+
+def open_files(
+    filenames: Paths, shapes: Sequence[Sequence[int]] | None = None, lod_levels: Sequence[int] | None = None,
+    dtypes: Sequence[Any] | None = None, thread_num: int | None = None, buffer_size: int | None = None,
+    pass_num: int = 1, is_test: bool | None = None,
+) -> Reader:  # fmt: skip
+    """The tensor records of some files, checked against what is declared.
+
+    `thread_num` files are open at a time and give a record each in turn; with `is_test`, one.
+    """
+    names = [filenames] if isinstance(filenames, str | os.PathLike) else list(filenames)
+    if not names:
+        raise ValueError("filenames is empty.")
+    for name in names:
+        with open_input(name):
+            pass
+    fields = fields_of(shapes, dtypes, lod_levels)
+    threads = at_least(1, thread_num=(os.cpu_count() or 1) if thread_num is None else thread_num)
+    threads = 1 if is_test else min(threads, len(names))
+    depth = -(-at_least(1, buffer_size=3 * threads if buffer_size is None else buffer_size) // threads)
+
+    def records() -> Iterator[LoDTensorArray]:
+        return _in_turn((prefetch(_checked(name, fields), depth, PATIENCE) for name in names), threads)
+
+    reader = Reader(records, records=True)
+    return multi_pass(reader, pass_num) if at_least(1, pass_num=pass_num) > 1 else reader
+
+
+def open_recordio_file(
+    filename: PathLike, shapes: Sequence[Sequence[int]] | None = None, lod_levels: Sequence[int] | None = None,
+    dtypes: Sequence[Any] | None = None, pass_num: int = 1, for_parallel: bool = True,
+) -> Reader:  # fmt: skip
+    return open_files([filename], shapes, lod_levels, dtypes, pass_num=pass_num)
+
+
+def _checked(path: PathLike, fields: Sequence[Field] | None) -> Iterator[LoDTensorArray]:
+    for payload in payloads(path):
+        for number, record in enumerate(tensor_records(payload)):
+            try:
+                check_record(record, fields)
+            except ValueError as error:
+                fix = "Make shapes, dtypes and lod_levels agree with the file, which `slotrec records inspect` shows."
+                raise payload.error(number, f"is not as declared: {str(error).rstrip('.')}", fix) from None
+            yield record
+
+
+def _in_turn(streams: Iterable[Generator[Any]], width: int) -> Iterator[Any]:
+    waiting = iter(streams)
+    active = deque(islice(waiting, width))
+    try:
+        while active:
+            if (item := next(active[0], None)) is None:
+                active.popleft()
+                active.extend(islice(waiting, 1))
+            else:
+                active.rotate(-1)
+                yield item
+    finally:
+        for stream in active:
+            stream.close()

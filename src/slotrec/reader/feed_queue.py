@@ -1,0 +1,108 @@
+"""The queue of a `py_reader`: one object for the user, and behind it a channel for each pass."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from slotrec.core.ahead import Channel, Stalled
+from slotrec.reader.base import PATIENCE
+from slotrec.reader.fields import Field, check_record
+from slotrec.recordio.lod import LoDTensor, LoDTensorArray, as_tensor, parts_of
+
+log = logging.getLogger("slotrec")
+
+
+class Feed(Channel[LoDTensorArray]):
+    """One pass. `pushers` are the user's threads that fill it, and `cut` says that a reset came before its end."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__(capacity)
+        self.pushers: set[threading.Thread] = set()
+        self.cut = False
+
+    def kill(self) -> None:
+        self.cut = self.cut or not self.closed
+        super().kill()
+
+    def __next__(self) -> LoDTensorArray:
+        deserted = False
+        while True:
+            try:
+                return self.get(PATIENCE / 2)
+            except Stalled:
+                if deserted and self._deserted():
+                    problem = "the threads that pushed to the queue have ended without closing it"
+                    raise RuntimeError(f"{problem}. Push within `with queue:`, which passes an error on.") from None
+                deserted = self._deserted()
+
+    def _deserted(self) -> bool:
+        return bool(self.pushers) and not self.closed and not any(t.is_alive() for t in list(self.pushers))
+
+
+def copied(batch: Iterable[Any], fields: Sequence[Field]) -> LoDTensorArray:
+    """Checked, and safe from a source that fills the same arrays again."""
+    if not isinstance(batch, list | tuple):
+        raise TypeError(f"a batch is a list with an array or LoDTensor for each field, not a {type(batch).__name__}.")
+    parts = (parts_of(as_tensor(field)) for field in batch)
+    record = LoDTensorArray(LoDTensor(np.array(array, order="C"), offsets) for array, offsets in parts)
+    check_record(record, fields)
+    return record
+
+
+class FeedQueue:
+    """A thread belongs to the pass of its first `push` until it calls `close`, so it cannot spoil the next pass."""
+
+    def __init__(self, capacity: int, fields: Sequence[Field]) -> None:
+        self._fields, self.feed = fields, Feed(capacity)
+        self._joined: weakref.WeakKeyDictionary[threading.Thread, Feed] = weakref.WeakKeyDictionary()
+        self._refusals: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
+
+    def push(self, batch: Iterable[Any]) -> bool:
+        """Blocks while the queue is full. False if it is closed, or this thread's pass was reset."""
+        thread, feed = threading.current_thread(), self._own_feed()
+        self._joined[thread] = feed
+        feed.pushers.add(thread)
+        if feed.put(copied(batch, self._fields)):
+            return True
+        self._refusals[thread] = self._refusals.get(thread, 0) + 1
+        if feed.cut and self._refusals[thread] == 2:
+            log.warning("A thread still pushes to a pass that was reset. It joins the next one after queue.close().")
+        return False
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the pass after the batches that are queued, with `error` in place of EOF if one is given."""
+        feed = self._own_feed()
+        self.leave()
+        feed.close(error)
+
+    def kill(self) -> None:
+        """End the pass now, with an error for its reader."""
+        self._own_feed().kill()
+
+    def size(self) -> int:
+        return len(self.feed)
+
+    def capacity(self) -> int:
+        return self.feed.capacity
+
+    def is_closed(self) -> bool:
+        return self.feed.closed
+
+    def __enter__(self) -> Self:
+        self._joined[threading.current_thread()] = self._own_feed()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close(error)
+
+    def leave(self) -> None:
+        self._joined.pop(threading.current_thread(), None)
+        self._refusals.pop(threading.current_thread(), None)
+
+    def _own_feed(self) -> Feed:
+        joined = self._joined.get(threading.current_thread())
+        return joined if joined is not None and joined.cut else self.feed

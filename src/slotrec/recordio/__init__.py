@@ -1,0 +1,26 @@
+"""RecordIO files in Paddle's two dialects, and their records: bytes, tensors or pickles. docs/recordio.md."""
+
+from slotrec.recordio.chunks import Chunk, RecordIOError, index
+from slotrec.recordio.codecs import Compressor
+from slotrec.recordio.converters import convert, convert_reader_to_recordio_file, convert_reader_to_recordio_files
+from slotrec.recordio.lod import LoDTensor, LoDTensorArray
+from slotrec.recordio.reading import read_pickles, read_tensors, scan
+from slotrec.recordio.writing import RecordIOWriter, RecordWriter, create_recordio_writer
+
+__all__ = [
+    "Chunk",
+    "Compressor",
+    "LoDTensor",
+    "LoDTensorArray",
+    "RecordIOError",
+    "RecordIOWriter",
+    "RecordWriter",
+    "convert",
+    "convert_reader_to_recordio_file",
+    "convert_reader_to_recordio_files",
+    "create_recordio_writer",
+    "index",
+    "read_pickles",
+    "read_tensors",
+    "scan",
+]

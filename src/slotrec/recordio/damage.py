@@ -1,0 +1,107 @@
+"""Going on after damage: finding the next chunk, and saving what is readable."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from slotrec.core import DataError
+from slotrec.recordio import chunks
+from slotrec.recordio.chunks import HEADER, MAGIC, MAX_CHUNK_BYTES, Chunk, Payload, RecordIOError
+from slotrec.recordio.codecs import SIGNATURES, Compressor, leading_blocks
+from slotrec.recordio.files import Input, Output, PathLike, open_input
+
+_WINDOW = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Damage:
+    """`size` bytes from `error.offset` were passed over. `chunk` is their header, if one could be read."""
+
+    error: RecordIOError
+    size: int
+    chunk: Chunk | None
+
+
+def survey(file: Input, limit: int) -> Iterator[Payload | Damage]:
+    """Every byte of the file, as part of a sound chunk or of a damaged stretch."""
+    if file.size is None:
+        raise DataError(f"{file.name}: damage in a pipe cannot be passed over. Save it to a file.")
+    number = offset = records = 0
+    while offset < file.size:
+        chunk: Chunk | None = None
+        found: Payload | Damage
+        try:
+            if (chunk := chunks.read_header(file, number, offset, records)) is None:
+                raise DataError(f"{file.name}: the file shrank while it was being read. Finish writing it first.")
+            found, offset = chunks.read_payload(file, chunk, limit), chunk.end
+            records += len(found)
+        except RecordIOError as error:
+            resumed = _next_chunk(file, offset, chunk)
+            found, offset = Damage(error, resumed - offset, chunk), resumed
+        yield found
+        number += 1
+
+
+def _next_chunk(file: Input, offset: int, damaged: Chunk | None) -> int:
+    """A header whose size leads to another is believed, as a plain record may itself hold a RecordIO file."""
+    assert file.size is not None
+    believed = damaged and (damaged.end == file.size or file.read(damaged.end, len(MAGIC)) == MAGIC)
+    stop = damaged.end if damaged and believed else file.size
+    for start in range(offset + 1, stop, _WINDOW):
+        window, at = file.read(start, min(_WINDOW, stop - start) + len(MAGIC) - 1), -1
+        while (at := window.find(MAGIC, at + 1)) >= 0:
+            if _leads_to(file, start + at, stop) if believed else _plausible(file, start + at):
+                return start + at
+    return stop
+
+
+def _plausible(file: Input, offset: int) -> Chunk | None:
+    with suppress(RecordIOError):
+        if chunk := chunks.read_header(file, 0, offset, 0):
+            start = file.read(offset + HEADER.size, 10)
+            marks = {Compressor.Snappy: SIGNATURES[chunk.dialect], Compressor.Gzip: b"\x1f\x8b"}
+            if chunk.compressor:
+                return chunk if start.startswith(marks[chunk.compressor]) else None
+            if 0 < 4 * chunk.num_records <= chunk.payload_size - int.from_bytes(start[:4], "little"):
+                return chunk
+    return None
+
+
+def _leads_to(file: Input, offset: int, stop: int) -> bool:
+    """Whether chunks lie end to end up to `stop`, as where a damaged size happens to reach past its neighbours."""
+    while offset < stop and (chunk := _plausible(file, offset)):
+        offset = chunk.end
+    return offset == stop
+
+
+def repair(path: PathLike, out: PathLike) -> tuple[int, list[tuple[Damage, int]]]:
+    """Copy the sound chunks. Gives the records written, and each damage with how many of them came from it."""
+    written, damages = 0, []
+    with open_input(path) as file:
+        output = Output(out)
+        try:
+            for found in survey(file, MAX_CHUNK_BYTES):
+                if isinstance(found, Payload):
+                    output.write(file.read(found.chunk.offset, found.chunk.end - found.chunk.offset))
+                    written += len(found)
+                else:
+                    damages.append((found, saved := _salvage(file, found, output)))
+                    written += saved
+            if damages and not written:
+                raise DataError(f"{damages[0][0].error.headline}\nNo record is readable, so nothing was written.")
+            output.commit()
+        finally:
+            output.discard()
+    return written, damages
+
+
+def _salvage(file: Input, damage: Damage, output: Output) -> int:
+    """Snappy blocks have checksums of their own, so the records before the first bad block are sound."""
+    payload = memoryview(file.read(damage.error.offset + HEADER.size, min(damage.size - HEADER.size, MAX_CHUNK_BYTES)))
+    for dialect in SIGNATURES:
+        data = memoryview(leading_blocks(payload, dialect, MAX_CHUNK_BYTES))
+        if records := len(starts := chunks.record_starts(data)) - 1:
+            for part in chunks.pack_chunk(data[: starts[-1] - 4], records, dialect, Compressor.Snappy):
+                output.write(part)
+            return records
+    return 0

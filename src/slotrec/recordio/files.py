@@ -1,0 +1,125 @@
+"""Reading a path or a stream by offset, and writing a file that has its name only once it is whole."""
+
+import logging
+import os
+import secrets
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from slotrec.core import DataError
+from slotrec.core.wording import printable
+from slotrec.recordio.codecs import Buffer
+
+log = logging.getLogger("slotrec")
+
+PathLike = str | os.PathLike[str]
+Readable = PathLike | IO[bytes]
+
+_PIECE = 1 << 20
+
+
+class Input:
+    """`size` is None for a stream that cannot seek, which must be read in order."""
+
+    def __init__(self, stream: Any, name: str) -> None:
+        self._stream, self.name = stream, name
+        seekable = getattr(stream, "seekable", lambda: False)()
+        self.size: int | None = stream.seek(0, os.SEEK_END) if seekable else None
+
+    def read(self, offset: int, wanted: int) -> bytes:
+        """Fewer bytes only at the end."""
+        if self.size is not None:
+            self._stream.seek(offset)
+            wanted = min(wanted, self.size - offset)
+        parts = []
+        while wanted > 0 and (part := self._stream.read(min(wanted, _PIECE) if self.size is None else wanted)):
+            parts.append(part)
+            wanted -= len(part)
+        return b"".join(parts)
+
+    def read_into(self, offset: int, view: memoryview) -> memoryview:
+        """The part of `view` that was filled."""
+        if self.size is None or not hasattr(self._stream, "readinto"):
+            return memoryview(self.read(offset, len(view)))
+        self._stream.seek(offset)
+        filled = 0
+        while filled < len(view) and (more := self._stream.readinto(view[filled:])):
+            filled += more
+        return view[:filled]
+
+
+def name_of(source: Readable) -> str:
+    is_path = isinstance(source, str | bytes | os.PathLike)
+    return printable(os.fsdecode(source) if is_path else str(getattr(source, "name", "the stream")))  # type: ignore[arg-type]
+
+
+@contextmanager
+def open_input(source: Readable) -> Iterator[Input]:
+    """A stream is left open."""
+    try:
+        if isinstance(source, str | bytes | os.PathLike):
+            with Path(os.fsdecode(source)).open("rb", buffering=0) as stream:
+                yield Input(stream, name_of(source))
+        else:
+            yield Input(source, name_of(source))
+    except OSError as error:
+        raise DataError(f"{name_of(source)}: cannot be read: {error.strerror or error}.") from None
+
+
+class Output:
+    """Written under a name that starts with a dot, which globs and datasets pass over."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name, self._path = name_of(path), Path(path).resolve()
+        if self._path.exists() and not self._path.is_file():
+            raise DataError(f"{self.name}: cannot be written: it is a folder or a device. Name a file.")
+        self._partial = self._path.with_name(f".{self._path.name[:50]}.{secrets.token_hex(4)}.partial")
+        try:
+            self._stream = self._partial.open("xb")
+        except OSError as error:
+            raise self._error(error) from None
+        self._if_forgotten = weakref.finalize(self, _forget, self._stream, self._partial, self.name, os.getpid())
+
+    def write(self, data: Buffer) -> None:
+        with self._or_discard():
+            self._stream.write(data)
+            self._stream.flush()  # or a forked child would write it again
+
+    def commit(self) -> None:
+        with self._or_discard():
+            os.fsync(self._stream.fileno())
+            self._stream.close()
+            self._partial.replace(self._path)
+        self._if_forgotten.detach()
+
+    def discard(self) -> None:
+        if self._if_forgotten.detach():
+            _remove(self._stream, self._partial)
+
+    @contextmanager
+    def _or_discard(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.discard()
+            if isinstance(error, OSError):
+                raise self._error(error) from None
+            raise
+
+    def _error(self, error: OSError) -> DataError:
+        return DataError(f"{self.name}: cannot be written: {error.strerror}.")
+
+
+def _remove(stream: IO[bytes], partial: Path) -> None:
+    with suppress(OSError):
+        stream.close()
+    partial.unlink(missing_ok=True)
+
+
+def _forget(stream: IO[bytes], partial: Path, name: str, owner: int) -> None:
+    if os.getpid() == owner:
+        _remove(stream, partial)
+        log.warning("%s was not written, since its writer was never closed.", name)

@@ -1,0 +1,128 @@
+"""Unpickling plain data and NumPy arrays, and nothing that could run code.
+
+NumPy trusts the state that a pickle gives it, so stand-ins take that state and build real arrays from checked parts.
+"""
+
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import IO, Any
+
+import numpy as np
+
+from slotrec.core.wording import quote
+from slotrec.recordio.codecs import Buffer
+
+
+class Forbidden(pickle.UnpicklingError):
+    """A pickle that may be sound, but needs more than the allow-list."""
+
+
+class _Type:
+    __slots__ = ("dtype",)
+
+    def __init__(self, code: str | bytes, *_: Any) -> None:
+        self.dtype = np.dtype(_text(code))
+        if self.dtype.kind not in "biufcSU":
+            raise Forbidden(f"it holds an array of {quote(_text(code))}, not of numbers or text")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(_text(state[1]))  # type: ignore[arg-type]
+
+
+class _Array:
+    __slots__ = ("values",)
+    __hash__ = None  # type: ignore[assignment]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, kind, fortran, data = state[-4:]
+        self.values = _from_buffer(data, kind, shape, "F" if fortran else "C")
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else str.__str__(value)
+
+
+def _bytes(value: Any = b"", encoding: str | bytes = "latin1") -> bytes:
+    """Python 2's strings were decoded as Latin-1, and Python 3's old protocols write bytes that way."""
+    if isinstance(value, str) and _text(encoding).replace("-", "") == "latin1":
+        return value.encode("latin1")
+    return bytes(memoryview(value))
+
+
+def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> Any:
+    array = np.frombuffer(bytearray(_bytes(data)), kind.dtype)
+    array = array if kind.dtype.isnative else array.astype(kind.dtype.newbyteorder())
+    return array.reshape(shape, order=order) if axes is None else array.reshape(shape).transpose(axes)
+
+
+def _scalar(kind: _Type, data: Any) -> Any:
+    return _from_buffer(data, kind, (), "C")[()] if kind.dtype.itemsize else kind.dtype.type()
+
+
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "set": set,
+    "frozenset": frozenset,
+    "complex": complex,
+    "bytes": _bytes,
+    "bytearray": lambda *arguments: bytearray(_bytes(*arguments)),
+}
+_NUMPY: dict[str, Callable[..., Any]] = {"multiarray.scalar": _scalar, "numeric._frombuffer": _from_buffer}
+_ALLOWED: dict[str, Any] = {
+    **{f"{module}.{name}": make for module in ("builtins", "__builtin__") for name, make in _PLAIN.items()},
+    **{f"numpy.{core}.{name}": make for core in ("core", "_core") for name, make in _NUMPY.items()},
+    "numpy.ndarray": "ndarray",  # only ever an argument of _reconstruct
+    "numpy.dtype": _Type,
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": _bytes,
+}
+_HOLDERS = frozenset({_Array, _Type, tuple, list, dict, OrderedDict})
+
+
+class _Unpickler(pickle.Unpickler):
+    stood_in = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.stood_in |= module.startswith("numpy")
+        if name == "_reconstruct" and module in ("numpy.core.multiarray", "numpy._core.multiarray"):
+            return lambda *_: _Array()
+        if (found := _ALLOWED.get(f"{module}.{name}")) is None:
+            raise Forbidden(f"it asks for {quote(f'{module}.{name}')}, and only plain data and arrays are allowed")
+        return found
+
+
+def _real(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
+    """`value` with its stand-ins replaced. What was shared stays shared."""
+    if (kind := type(value)) not in _HOLDERS:
+        return value
+    if kind in (_Array, _Type):
+        return value.values if kind is _Array else value.dtype
+    if id(value) not in done:
+        done[id(value)] = value, value
+        if isinstance(value, dict):
+            value.update({key: _real(item, done) for key, item in value.items()})
+        elif not _HOLDERS.isdisjoint(map(type, value)):
+            items = [_real(item, done) for item in value]
+            if kind is list:
+                value[:] = items
+            else:
+                done[id(value)] = value, tuple(items)
+    return done[id(value)][1]
+
+
+def load(stream: IO[bytes], encoding: str = "latin1") -> Any:
+    """A damaged pickle raises nearly anything."""
+    unpickler = _Unpickler(stream, encoding=encoding)
+    found = unpickler.load()
+    return _real(found, {}) if unpickler.stood_in else found
+
+
+def loads(record: Buffer, encoding: str = "latin1", trusted: bool = False) -> Any:
+    if record[-1:] != pickle.STOP:
+        raise pickle.UnpicklingError("it does not end as a pickle does")
+    stream = io.BytesIO(record)
+    found = pickle.load(stream, encoding=encoding) if trusted else load(stream, encoding)
+    if stream.tell() != len(record):
+        raise pickle.UnpicklingError("it goes on after its first pickle")
+    return found
