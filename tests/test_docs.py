@@ -7,7 +7,7 @@ import pytest
 from support import PROJECT, click_lines, refused, write
 
 import slotrec
-from slotrec import metrics, models
+from slotrec import metrics, models, reader, recordio
 from slotrec.config import job
 from slotrec.models.catalog import BUILT_IN
 
@@ -36,7 +36,16 @@ def test_every_model_and_option_is_described():
 
 def test_every_public_name_is_listed():
     fields = (field.name for field in dataclasses.fields(slotrec.Pass))
-    assert {*slotrec.__all__, *models.__all__, *metrics.__all__, *fields} - code_words("api") == set()
+    names = {name for package in (slotrec, models, metrics, reader, recordio) for name in package.__all__}
+    assert {*names, *fields} - code_words("api") == set()
+    assert {*reader.__all__, *recordio.__all__} - code_words("python-readers", "recordio") == set()
+
+
+def test_the_examples_of_the_data_path_run(capsys):
+    exec(block("recordio", "python"), {})
+    exec(block("python-readers", "python") + block("python-readers", "python", 1), {})
+    batches = ["torch.Size([32, 4])"] * 3 + ["torch.Size([4, 4])"]
+    assert capsys.readouterr().out.splitlines() == ["(3, 1) [[2, 1]]", *batches, *["[2, 4]"] * 3]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -67,11 +67,19 @@ def test_open_files_reads_in_turn_or_in_order_and_rewinds():
         assert drain(ordered) == [0, 1, 2, 10, 20, 21]
         mixed.reset()
         ordered.reset()
-    before, single = threading.active_count(), R.open_files(file_of("a_long_name.recordio", map(one, range(99))))
+    name = file_of("a_long_name.recordio", map(one, range(99)))
+    before, single = threading.active_count(), R.open_files(name)
     assert value(read_file(single)) == 0
     assert threading.active_count() == before + 1
     single.reset()
     assert [value(field) for (field,) in single] == list(range(99))
+
+
+def test_open_files_gives_the_records_before_a_wrong_one():
+    reader = R.open_files(file_of("f", [one(1), one(2), [np.ones((1, 2), "i8")]]), **DECLARED)
+    assert [value(read_file(reader)) for _ in range(2)] == [1, 2]
+    with refused(DataError, "record 2"):
+        read_file(reader)
 
 
 def test_open_files_checks_what_is_declared():

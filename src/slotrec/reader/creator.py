@@ -6,6 +6,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -22,12 +23,14 @@ from slotrec.reader.base import PATIENCE, Reader
 from slotrec.reader.decorator import buffered, chain, multi_pass
 from slotrec.reader.fields import Field, check_record, fields_of
 from slotrec.recordio import LoDTensorArray, read_pickles
+from slotrec.recordio.chunks import Payload
 from slotrec.recordio.files import PathLike, name_of, open_input
 from slotrec.recordio.reading import payloads
-from slotrec.recordio.tensors import tensor_records
+from slotrec.recordio.tensors import stacked, tensor_records
 
 Paths = PathLike | Sequence[PathLike]
 
+_GROUP_BYTES = 1 << 20
 _UNDECODED, _FIX = re.compile("[\udc80-\udcff]"), "Save the file as UTF-8, or give its encoding."
 
 
@@ -85,6 +88,7 @@ def open_files(
     """The tensor records of some files, checked against what is declared.
 
     `thread_num` files are open at a time and give a record each in turn; with `is_test`, one.
+    At least `buffer_size` records are read ahead: small ones go in groups, which count as one.
     """
     names = [filenames] if isinstance(filenames, str | os.PathLike) else list(filenames)
     if not names:
@@ -98,7 +102,7 @@ def open_files(
     depth = -(-at_least(1, buffer_size=3 * threads if buffer_size is None else buffer_size) // threads)
 
     def records() -> Iterator[LoDTensorArray]:
-        return _in_turn((prefetch(_checked(name, fields), depth, PATIENCE) for name in names), threads)
+        return _in_turn((_records(name, fields, depth) for name in names), threads)
 
     reader = Reader(records, records=True)
     return multi_pass(reader, pass_num) if at_least(1, pass_num=pass_num) > 1 else reader
@@ -111,15 +115,38 @@ def open_recordio_file(
     return open_files([filename], shapes, lod_levels, dtypes, pass_num=pass_num)
 
 
-def _checked(path: PathLike, fields: Sequence[Field] | None) -> Iterator[LoDTensorArray]:
+def _records(path: PathLike, fields: Sequence[Field] | None, depth: int) -> Generator[LoDTensorArray]:
+    with closing(prefetch(_groups(path, fields), depth, PATIENCE)) as groups:
+        for group in groups:
+            yield from group
+
+
+def _groups(path: PathLike, fields: Sequence[Field] | None) -> Iterator[list[LoDTensorArray]]:
+    """Passing a small record between threads costs far more than reading it."""
     for payload in payloads(path):
-        for number, record in enumerate(tensor_records(payload)):
-            try:
-                check_record(record, fields)
-            except ValueError as error:
-                fix = "Make shapes, dtypes and lod_levels agree with the file, which `slotrec records inspect` shows."
-                raise payload.error(number, f"is not as declared: {str(error).rstrip('.')}", fix) from None
-            yield record
+        size = max(len(payload) * _GROUP_BYTES // max(len(payload.data), 1), 1)
+        checked = 0 if fields is None else 1 if stacked(payload) else len(payload)
+        group: list[LoDTensorArray] = []
+        try:
+            for number, record in enumerate(tensor_records(payload)):
+                if number < checked:
+                    _check(record, fields, payload, number)
+                group.append(record)
+                if len(group) == size:
+                    yield group
+                    group = []
+        except DataError:
+            yield group
+            raise
+        yield group
+
+
+def _check(record: LoDTensorArray, fields: Sequence[Field] | None, payload: Payload, number: int) -> None:
+    try:
+        check_record(record, fields)
+    except ValueError as error:
+        fix = "Make shapes, dtypes and lod_levels agree with the file, which `slotrec records inspect` shows."
+        raise payload.error(number, f"is not as declared: {str(error).rstrip('.')}", fix) from None
 
 
 def _in_turn(streams: Iterable[Generator[Any]], width: int) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 NumPy trusts the state that a pickle gives it, so stand-ins take that state and build real arrays from checked parts.
 """
 
+import functools
 import io
 import pickle
 from collections import OrderedDict
@@ -19,16 +20,21 @@ class Forbidden(pickle.UnpicklingError):
     """A pickle that may be sound, but needs more than the allow-list."""
 
 
+@functools.lru_cache(256)
+def _dtype(code: str | bytes, order: str | bytes) -> np.dtype[Any]:
+    if (dtype := np.dtype(_text(code))).kind not in "biufcSU":
+        raise Forbidden(f"it holds an array of {quote(_text(code))}, not of numbers or text")
+    return dtype.newbyteorder(_text(order))  # type: ignore[arg-type]
+
+
 class _Type:
-    __slots__ = ("dtype",)
+    __slots__ = ("code", "dtype")
 
     def __init__(self, code: str | bytes, *_: Any) -> None:
-        self.dtype = np.dtype(_text(code))
-        if self.dtype.kind not in "biufcSU":
-            raise Forbidden(f"it holds an array of {quote(_text(code))}, not of numbers or text")
+        self.code = code
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(_text(state[1]))  # type: ignore[arg-type]
+        self.dtype = _dtype(self.code, state[1])
 
 
 class _Array:
@@ -52,8 +58,10 @@ def _bytes(value: Any = b"", encoding: str | bytes = "latin1") -> bytes:
 
 
 def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> Any:
-    array = np.frombuffer(bytearray(_bytes(data)), kind.dtype)
+    array = np.frombuffer(bytearray(data if type(data) is bytes else _bytes(data)), kind.dtype)
     array = array if kind.dtype.isnative else array.astype(kind.dtype.newbyteorder())
+    if shape == array.shape:
+        return array
     return array.reshape(shape, order=order) if axes is None else array.reshape(shape).transpose(axes)
 
 
@@ -68,7 +76,11 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "bytes": _bytes,
     "bytearray": lambda *arguments: bytearray(_bytes(*arguments)),
 }
-_NUMPY: dict[str, Callable[..., Any]] = {"multiarray.scalar": _scalar, "numeric._frombuffer": _from_buffer}
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "multiarray._reconstruct": lambda *_: _Array(),
+    "multiarray.scalar": _scalar,
+    "numeric._frombuffer": _from_buffer,
+}
 _ALLOWED: dict[str, Any] = {
     **{f"{module}.{name}": make for module in ("builtins", "__builtin__") for name, make in _PLAIN.items()},
     **{f"numpy.{core}.{name}": make for core in ("core", "_core") for name, make in _NUMPY.items()},
@@ -81,12 +93,9 @@ _HOLDERS = frozenset({_Array, _Type, tuple, list, dict, OrderedDict})
 
 
 class _Unpickler(pickle.Unpickler):
-    stood_in = False
-
-    def find_class(self, module: str, name: str) -> Any:
-        self.stood_in |= module.startswith("numpy")
-        if name == "_reconstruct" and module in ("numpy.core.multiarray", "numpy._core.multiarray"):
-            return lambda *_: _Array()
+    @staticmethod
+    @functools.lru_cache(256)
+    def find_class(module: str, name: str) -> Any:
         if (found := _ALLOWED.get(f"{module}.{name}")) is None:
             raise Forbidden(f"it asks for {quote(f'{module}.{name}')}, and only plain data and arrays are allowed")
         return found
@@ -103,7 +112,7 @@ def _real(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
         if isinstance(value, dict):
             value.update({key: _real(item, done) for key, item in value.items()})
         elif not _HOLDERS.isdisjoint(map(type, value)):
-            items = [_real(item, done) for item in value]
+            items = [_real(item, done) if type(item) in _HOLDERS else item for item in value]
             if kind is list:
                 value[:] = items
             else:
@@ -113,16 +122,14 @@ def _real(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
 
 def load(stream: IO[bytes], encoding: str = "latin1") -> Any:
     """A damaged pickle raises nearly anything."""
-    unpickler = _Unpickler(stream, encoding=encoding)
-    found = unpickler.load()
-    return _real(found, {}) if unpickler.stood_in else found
+    return _real(_Unpickler(stream, encoding=encoding).load(), {})
 
 
 def loads(record: Buffer, encoding: str = "latin1", trusted: bool = False) -> Any:
     if record[-1:] != pickle.STOP:
         raise pickle.UnpicklingError("it does not end as a pickle does")
     stream = io.BytesIO(record)
-    found = pickle.load(stream, encoding=encoding) if trusted else load(stream, encoding)
+    found = (pickle.Unpickler if trusted else _Unpickler)(stream, encoding=encoding).load()
     if stream.tell() != len(record):
         raise pickle.UnpicklingError("it goes on after its first pickle")
-    return found
+    return _real(found, {}) if not trusted and b"numpy" in stream.getvalue() else found
