@@ -326,3 +326,64 @@ def test_the_mnist_example(real, request):
     lines = subprocess.check_output([sys.executable, script, *data, "--epochs", "3"], text=True).splitlines()
     assert len(lines) == 3 and f"{60_000 if real else 6000:,} training images" in lines[-1]
     assert float(lines[-1].split()[-1]) >= 0.94
+
+
+def test_a_reader_that_is_reached_by_two_ways_gives_all_its_items_to_both():
+    numbers = R.np_array([1, 2, 3])
+    tens = R.map_readers(lambda n: 10 * n, numbers)
+    assert drain(R.compose(numbers, tens)) == [1, 10, 2, 20, 3, 30]
+    assert drain(R.chain(R.buffered(numbers, 1), tens)) == [1, 2, 3, 10, 20, 30]
+
+
+def test_one_thread_fills_pass_after_pass():
+    reader, queue = R.py_reader(8, **DECLARED)
+
+    def push():
+        for first in (0, 10):
+            with queue:
+                for n in range(3):
+                    queue.push(one(first + n))
+
+    threading.Thread(target=push).start()
+    time.sleep(0.1)
+    assert [[value(field) for (field,) in reader] for _ in range(2)] == [[0, 1, 2], [10, 11, 12]]
+
+
+def test_a_pass_whose_first_batches_were_refused_is_an_error():
+    reader, queue = R.py_reader(8, **DECLARED)
+    with ThreadPoolExecutor(1) as pusher:
+        pusher.submit(queue.close)
+        assert not pusher.submit(queue.push, one(0)).result()
+        reader.reset()
+        assert isinstance(pusher.submit(queue.push, one(1)).exception(), RuntimeError)
+    with refused(RuntimeError, "1 of this thread's batches", "refused"):
+        read_file(reader)
+
+
+def test_iterating_gives_a_whole_pass_whatever_was_read_before():
+    reader = fed_by(lambda: map(one, range(4)))
+    reader.start()
+    assert drain(reader) == [0, 1, 2, 3]
+    next(peek := iter(reader))
+    assert [value(field) for (field,) in reader] == [0, 1, 2, 3]
+    peek.close()
+
+
+def test_a_seeded_shuffle_differs_by_pass_in_a_forked_reader_too():
+    def passes():
+        reader = R.multiprocess_reader([R.shuffle(R.np_array(range(20)), 20, seed=1)])
+        return list(reader), list(reader)
+
+    first, second = passes()
+    assert first != second
+    assert passes() == (first, second)
+
+
+def test_text_is_fed_by_its_value():
+    def fed(text, dtype, lod_level=0):
+        return np.ravel(R.DataFeeder([R.data("x", [1], dtype, lod_level)]).feed([[text]])["x"]).tolist()
+
+    assert (fed("0", "bool"), fed("1.5", "float16"), fed("7", "int64")) == ([False], [1.5], [7])
+    for case in (("False", "bool"), ("1e9", "float16"), ("123", "int64", 1)):
+        with refused(ValueError, "field 'x'"):
+            fed(*case)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import command, names_here, refused, write
 
 from slotrec import DataError, recordio
-from slotrec.recordio import LoDTensor, RecordIOError, RecordWriter
+from slotrec.recordio import LoDTensor, RecordIOError, RecordWriter, damage
 from slotrec.recordio.codecs import Malformed, compress
 from slotrec.recordio.tensors import parse_record, record_of, serialize
 
@@ -218,3 +218,24 @@ def test_verify_lists_the_damage_and_repair_saves_the_rest(dialect):
     for arguments in (("bad", "good"), ("bad", "bad", "--overwrite"), (write("text", "hello"), "new")):
         assert command("records", "repair", *arguments).returncode == 2
     assert names_here() == ["bad", "f", "good", "text"]
+
+
+@pytest.mark.parametrize(("dialect", "compressor"), [("fluid", 0), ("go", 0), ("go", 2)])
+def test_repair_saves_all_of_a_chunk_whose_header_alone_is_damaged(dialect, compressor):
+    with recordio.RecordWriter("sound", compressor, dialect=dialect) as writer:
+        for record in (b"one", b"two"):
+            writer.write(record)
+    checksum = range(8, 12) if dialect == "fluid" else range(4, 8)
+    for place in set(range(20)) - set(checksum):
+        data = bytearray(Path("sound").read_bytes())
+        data[place] ^= 4
+        damage.repair(write("bad", bytes(data)), "good")
+        assert list(recordio.scan("good")) == [b"one", b"two"]
+
+
+def test_an_impossible_name_for_the_repaired_file_is_told():
+    recordio.RecordWriter("sound").close()
+    Path("loop").symlink_to("loop")
+    for name in ("loop", "x" * 300):
+        with refused(DataError, "cannot be written"):
+            damage.repair("sound", name)

@@ -1,5 +1,6 @@
 """Converting a job's datasets to RecordIO."""
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -106,10 +107,10 @@ def _targets(job: Job, dataset: Dataset, source: Source, path: Path) -> dict[Pat
 
 
 def _check_target(job: Job, target: Path, overwrite: bool) -> None:
-    shown, full = printable(str(target)), target.resolve()
+    shown, full = printable(str(target)), Path(os.path.realpath(target))
     for dataset in job.config.dataset.values():
         for root in (Path(folder, pattern).resolve() for pattern in dataset.data_path for folder in (".", job.folder)):
             if full.is_relative_to(root) or full.match(str(root)):
                 raise ConfigError(f"{shown} lies in the data_path of dataset {quote(dataset.name)}. Write elsewhere.")
-    if target.exists() and not overwrite:
+    if os.path.lexists(target) and not overwrite:
         raise ConfigError(f"{shown} exists. Write elsewhere, or add --overwrite.")

@@ -1,6 +1,8 @@
 """`slotrec records`: converting to RecordIO, and looking at, checking and repairing such files."""
 
 import enum
+import os
+import pickle
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
@@ -61,7 +63,7 @@ def convert(
 @app.command()
 def inspect(
     file: File,
-    records: Annotated[int, typer.Option(min=0, metavar="N", help="Show the first N records.")] = 3,
+    records: Annotated[int, typer.Option(min=0, max=10**9, metavar="N", help="Show the first N records.")] = 3,
     chunks: Annotated[bool, typer.Option("--chunks", help="List every chunk.")] = False,
 ) -> None:
     """Show a file's dialect, counts and first records."""
@@ -120,8 +122,10 @@ def verify(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]) -> N
             print(error, flush=True)
             failed += 1
     if failed:
-        problem = f"{failed:,} of {count(len(files), 'file')} failed."
-        raise DataError(f"{problem} To save what is readable of one: slotrec records repair FILE OUT")
+        raise DataError(
+            f"{failed:,} of {count(len(files), 'file')} failed. To save the records beside a damaged chunk: "
+            "slotrec records repair FILE OUT\nA record that was written wrongly has to be written again."
+        )
 
 
 def _verify(path: Path) -> bool:
@@ -147,6 +151,9 @@ def _check_records(payload: Payload, kind: str | None) -> None:
     if kind == "tensors" and not stacked(payload):
         for number in range(len(payload)):
             stored_record(payload, number)
+    for number in range(len(payload)) if kind == "pickles" else ():
+        if bytes(payload.record(number)[-1:]) != pickle.STOP:
+            raise payload.error(number, "is not a pickle, as the first record is", "Write it again.")
 
 
 @app.command()
@@ -154,12 +161,12 @@ def repair(
     file: File, out: Annotated[Path, typer.Argument(metavar="OUT", help="The new file.")], overwrite: Overwrite = False
 ) -> None:
     """Copy every record that a checksum vouches for to a new file, and say what was lost."""
-    if out.exists() and file.exists() and out.samefile(file):
+    if os.path.realpath(out) == os.path.realpath(file):
         raise ConfigError(f"{name_of(out)} is the damaged file itself, which is kept. Name a new one.")
-    if out.exists() and not overwrite:
+    if os.path.lexists(out) and not overwrite:
         raise ConfigError(f"{name_of(out)} exists. Write elsewhere, or add --overwrite.")
     written, damages = damage.repair(file, out)
     for found, saved in damages:
         stated = f", of {found.chunk.num_records:,} that its header states" if found.chunk else ""
         print(f"{found.error.headline} Of its {count(found.size, 'byte')}, saved {count(saved, 'record')}{stated}.")
-    print(f"{name_of(out)}: {count(written, 'record')}{'' if damages else '; nothing was damaged'}")
+    print(f"{name_of(out)}: {count(written, 'record')}{'' if damages else '; every checksum held'}")

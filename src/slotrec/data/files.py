@@ -89,4 +89,6 @@ def _describe(path: Path) -> DataFile:
                 f"{printable(str(path))}: this is {kind}. Give text that is plain, or packed with gzip or zstd."
             )
     packing = next((name for mark, name in _PACKINGS.items() if start.startswith(mark)), None)
+    if size and not packing and path.suffix.lower() == ".recordio":  # its start is damaged, which reading will tell
+        packing = "recordio"
     return DataFile(path, size, packing or wide_encoding(start))

@@ -61,9 +61,11 @@ def read_pdparams(path: Path) -> dict[str, Variable]:
         with path.open("rb") as file:
             found = pickles.load(file)
         arrays = {str(name): value for name, value in found.items() if isinstance(value, np.ndarray)}
+        if text := next((name for name, values in arrays.items() if values.dtype.kind not in "biuf"), None):
+            raise ValueError(f"{text} does not hold real numbers")
     except Exception as error:  # a damaged pickle raises nearly anything
         raise CheckpointError(
             f"{printable(str(path))}: this is not a whole .pdparams file: {printable(str(error))[:200]}.\n"
             "Copy it again, or save it with fluid.save."
         ) from None
-    return {name: Variable(values) for name, values in arrays.items() if values.dtype.kind in "biuf"}
+    return {name: Variable(values) for name, values in arrays.items()}

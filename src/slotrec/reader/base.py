@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ ReaderLike = Callable[[], Iterable[Any]]
 
 PATIENCE = 2.0  # seconds for which ending a pass waits for a thread that is in the user's code
 
+# In a forked reader, the number of its pass in each parent. What the child counts, the parent never learns.
+forked_passes: list[int] = []
 _passes = threading.RLock()  # held while passes begin and end, never while they are read
 
 
@@ -126,6 +129,9 @@ class Reader:
     def _renew(self) -> None:
         """Make ready for another pass."""
 
+    def _below(self) -> set["Reader"]:
+        return {self}.union(*(source._below() for source in self._sources))
+
     def _connected(self) -> list["Reader"]:
         found = [self]
         for reader in found:
@@ -160,7 +166,12 @@ class Decorated(Reader):
         """Bound to its sources' passes now, so that no thread of this pass can take from a later one."""
         if self.shared:
             return super()._begin()
-        starts = [source if self._sources.count(source) > 1 else source._current().__iter__ for source in self._sources]
+        below = [source._below() for source in self._sources]
+        users = Counter(reader for readers in below for reader in readers)
+        starts = [  # sources with a reader in common would each get a part of its shared pass
+            source if any(users[reader] > 1 for reader in readers) else source._current().__iter__
+            for source, readers in zip(self._sources, below, strict=True)
+        ]
         return Cursor(self._transform(*starts))
 
 

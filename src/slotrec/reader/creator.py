@@ -36,6 +36,8 @@ _UNDECODED, _FIX = re.compile("[\udc80-\udcff]"), "Save the file as UTF-8, or gi
 
 def np_array(x: Any) -> Reader:
     """x[0], x[1], ... An array of no dimensions is its own one sample."""
+    if isinstance(x, Iterator):
+        raise TypeError("np_array takes an array or a list. An iterator would be empty in the second pass.")
     return Reader(lambda: [x] if isinstance(x, np.ndarray | np.generic) and not x.ndim else x)
 
 

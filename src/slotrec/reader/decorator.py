@@ -11,7 +11,7 @@ from typing import Any
 from slotrec.core.ahead import opened, ordered_map, prefetch
 from slotrec.core.arguments import at_least
 from slotrec.core.wording import listing
-from slotrec.reader.base import PATIENCE, Decorated, Reader, ReaderLike, as_reader
+from slotrec.reader.base import PATIENCE, Decorated, Reader, ReaderLike, as_reader, forked_passes
 from slotrec.recordio.lod import LoDTensorArray, join
 
 log = logging.getLogger("slotrec")
@@ -61,7 +61,11 @@ def shuffle(
     size, passes = max(at_least(0, buf_size=buffer_size if buf_size is None else buf_size), 1), count()
 
     def shuffled(source: ReaderLike) -> Iterator[Any]:
-        mix = random.shuffle if seed is None else random.Random(f"{seed} {next(passes)}").shuffle
+        mix = (
+            random.shuffle
+            if seed is None
+            else random.Random(" ".join(map(str, [seed, next(passes), *forked_passes]))).shuffle
+        )
         with opened(_groups(source, size)) as groups:
             for group in groups:
                 mix(group)

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -15,29 +16,38 @@ from slotrec.recordio.lod import LoDTensor, LoDTensorArray, as_tensor, parts_of
 
 log = logging.getLogger("slotrec")
 
+_STALLS_BEFORE_A_WARNING = 10
+
 
 class Feed(Channel[LoDTensorArray]):
-    """One pass. `pushers` are the user's threads that fill it, and `cut` says that a reset came before its end."""
+    """One pass. `pushers` are the user's threads that fill it, and `cut` says that a reset came before its end.
+
+    read: a batch has been asked for. pumped: the reader's own thread fills it.
+    """
 
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self.pushers: set[threading.Thread] = set()
-        self.cut = False
+        self.cut = self.read = self.pumped = False
+        self.replaced = threading.Event()
 
     def kill(self) -> None:
         self.cut = self.cut or not self.closed
         super().kill()
 
     def __next__(self) -> LoDTensorArray:
-        deserted = False
-        while True:
+        deserted, self.read = False, True
+        for stalls in count(1):
             try:
                 return self.get(PATIENCE / 2)
             except Stalled:
+                if stalls == _STALLS_BEFORE_A_WARNING and not (self.pushers or self.pumped):
+                    log.warning("A py_reader still waits for the first push of its pass. Has the thread failed?")
                 if deserted and self._deserted():
                     problem = "the threads that pushed to the queue have ended without closing it"
                     raise RuntimeError(f"{problem}. Push within `with queue:`, which passes an error on.") from None
                 deserted = self._deserted()
+        raise AssertionError
 
     def _deserted(self) -> bool:
         return bool(self.pushers) and not self.closed and not any(t.is_alive() for t in list(self.pushers))
@@ -66,6 +76,10 @@ class FeedQueue:
         thread, feed = threading.current_thread(), self._own_feed()
         self._joined[thread] = feed
         feed.pushers.add(thread)
+        if not feed.closed and (lost := self._refusals.pop(thread, 0)):
+            problem = f"{lost} of this thread's batches came after close() and before reset(), and were refused"
+            feed.close(error := RuntimeError(f"{problem}. Begin each pass with `with queue:`, which waits for it."))
+            raise error
         if feed.put(copied(batch, self._fields)):
             return True
         self._refusals[thread] = self._refusals.get(thread, 0) + 1
@@ -93,8 +107,23 @@ class FeedQueue:
         return self.feed.closed
 
     def __enter__(self) -> Self:
-        self._joined[threading.current_thread()] = self._own_feed()
+        """A thread that has filled a pass waits here until the reader is reset for the next."""
+        thread, feed = threading.current_thread(), self._own_feed()
+        if thread in feed.pushers and feed.closed and not feed.cut:
+            feed.replaced.wait()
+        self._joined[thread] = feed = self._own_feed()
+        feed.pushers.add(thread)
         return self
+
+    def renew(self) -> None:
+        self.leave()
+        old, self.feed = self.feed, Feed(self.feed.capacity)
+        old.replaced.set()
+
+    def abandon(self) -> None:
+        """The reader is gone."""
+        self.feed.kill()
+        self.feed.replaced.set()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.close(error)

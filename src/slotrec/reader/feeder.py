@@ -66,6 +66,8 @@ def _places(num_places: int | None) -> int:
 def _tensor(field: Field, rows: Sequence[Any]) -> LoDTensor:
     lengths = []
     for _ in range(field.lod_level or 0):
+        if any(isinstance(row, str) for row in rows):
+            raise field.error("has text where a sequence is expected. Split it into values first")
         try:
             lengths.append(list(map(len, rows)))
         except TypeError:
@@ -82,6 +84,11 @@ def _converted(field: Field, rows: Sequence[Any]) -> NDArray[Any]:
         found = np.array(rows)
     except ValueError:
         raise field.error("has rows of unequal length. For sequences, declare a lod_level") from None
+    if found.dtype.kind in "SU" and field.dtype.kind in "bf":  # as a bool, any text is true
+        try:
+            found = found.astype(np.float64)
+        except ValueError as error:
+            raise field.error(f"cannot be {field.dtype}: {error}") from None
     if found.dtype.kind == "f" and field.dtype.kind != "f" and (np.abs(found) >= 2**53).any():
         found = np.array(rows, object)  # NumPy has rounded large integers that it found beside floats
     try:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import count
 from multiprocessing import get_context
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -14,7 +15,7 @@ from typing import Any
 from slotrec.core.ahead import check_cancelled, prefetch
 from slotrec.core.arguments import ArgumentError, at_least
 from slotrec.core.wording import ending
-from slotrec.reader.base import Reader, ReaderLike, as_reader
+from slotrec.reader.base import Reader, ReaderLike, as_reader, forked_passes
 
 _POLL_SECONDS = 0.1
 _SAMPLE, _END, _ERROR = range(3)
@@ -25,17 +26,21 @@ def multiprocess_reader(readers: Sequence[ReaderLike], use_pipe: bool = True, qu
     if not isinstance(readers, list | tuple) or not readers:
         raise ArgumentError("readers must be a list of one reader or more.")
     sources, depth = list(map(as_reader, readers)), at_least(0, queue_size=queue_size) or 1 << 62
-    return Reader(lambda: _pass(sources, use_pipe, depth))
+    passes = count()
+    return Reader(lambda: _pass(sources, use_pipe, depth, next(passes)))
 
 
-def _pass(readers: Sequence[Reader], in_turn: bool, depth: int) -> Iterator[Any]:
+def _pass(readers: Sequence[Reader], in_turn: bool, depth: int, pass_number: int) -> Iterator[Any]:
     context, children = get_context("fork"), dict[Connection, BaseProcess]()
     try:
         for number, reader in enumerate(readers):
             ours, theirs = context.Pipe(duplex=False)
             with theirs:
                 child = context.Process(
-                    target=_serve, args=(reader, theirs, [*children, ours]), name=f"reader {number}", daemon=True
+                    target=_serve,
+                    args=(reader, theirs, [*children, ours], pass_number),
+                    name=f"reader {number}",
+                    daemon=True,
                 )
                 child.start()
             children[ours] = child
@@ -78,7 +83,8 @@ def _died(child: BaseProcess) -> RuntimeError:
     return RuntimeError(f"the process of {child.name} {ending(child.exitcode or 0)} before the end of its samples.")
 
 
-def _serve(reader: Reader, pipe: Connection, inherited: list[Connection]) -> None:
+def _serve(reader: Reader, pipe: Connection, inherited: list[Connection], pass_number: int) -> None:
+    forked_passes.append(pass_number)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's
     for other in inherited:
         other.close()

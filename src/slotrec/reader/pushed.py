@@ -37,6 +37,7 @@ class PyReader(Reader):
         self._lock, self._handed_out = threading.RLock(), threading.Event()
         self._resetting = False
         weakref.finalize(self, stop, self._pumps, 0)
+        weakref.finalize(self, self._queue.abandon).atexit = False
 
     @property
     def queue(self) -> FeedQueue:
@@ -61,12 +62,15 @@ class PyReader(Reader):
             if self._pumps:
                 raise RuntimeError("the py_reader has been started already. Call reset() before the next start().")
             if self._source is not None:
+                self._queue.feed.pumped = True
                 self._pumps.append(Pump(self._source, self._queue.feed))
             elif not self._handed_out.is_set():
                 raise RuntimeError(_NO_SOURCE)
 
     def __call__(self) -> Iterator[LoDTensorArray]:
-        """The pass that is under way, or a new one. Leaving it, at its end or before, resets the reader."""
+        """A whole pass of the source, or the rest of one that is pushed by hand. Leaving it resets the reader."""
+        if self._source is not None and self._queue.feed.read:
+            self.reset()
         with self._lock:
             if self._source is not None and not self._pumps:
                 self.start()
@@ -105,8 +109,8 @@ class PyReader(Reader):
         with self._lock:
             stop(self._pumps, PATIENCE)
             self._pumps.clear()
-            self._queue.leave()
-            self._queue.feed, self._cursor, self._resetting = Feed(self._queue.capacity()), None, False
+            self._queue.renew()
+            self._cursor, self._resetting = None, False
 
 
 def _converted(source: ReaderLike, convert: Callable[[Any], LoDTensorArray]) -> Iterator[LoDTensorArray]:

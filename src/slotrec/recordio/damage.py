@@ -1,5 +1,6 @@
 """Going on after damage: finding the next chunk, and saving what is readable."""
 
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from slotrec.core import DataError
 from slotrec.recordio import chunks
 from slotrec.recordio.chunks import HEADER, MAGIC, MAX_CHUNK_BYTES, Chunk, Payload, RecordIOError
-from slotrec.recordio.codecs import SIGNATURES, Compressor, leading_blocks
+from slotrec.recordio.codecs import SIGNATURES, Compressor, Dialect, Malformed, decompress, leading_blocks
 from slotrec.recordio.files import Input, Output, PathLike, open_input
 
 _WINDOW = 1 << 20
@@ -95,9 +96,27 @@ def repair(path: PathLike, out: PathLike) -> tuple[int, list[tuple[Damage, int]]
     return written, damages
 
 
+def _under_a_bad_header(head: bytes, payload: memoryview, output: Output) -> int:
+    """All records of a plain or gzipped payload whose checksum still stands in the header."""
+    checksum = zlib.crc32(payload).to_bytes(4, "little")
+    if not payload or checksum not in (head[4:8], head[8:12]):
+        return 0
+    dialect: Dialect = "go" if checksum == head[4:8] else "fluid"
+    for compressor in (Compressor.Gzip, Compressor.NoCompress):
+        with suppress(Malformed):
+            data = memoryview(decompress(payload, dialect, compressor, MAX_CHUNK_BYTES, chunks.fresh))
+            if (starts := chunks.record_starts(data))[-1] == len(data) + 4:
+                for part in chunks.pack_chunk(data, len(starts) - 1, dialect, compressor):
+                    output.write(part)
+                return len(starts) - 1
+    return 0
+
+
 def _salvage(file: Input, damage: Damage, output: Output) -> int:
     """Snappy blocks have checksums of their own, so the records before the first bad block are sound."""
     payload = memoryview(file.read(damage.error.offset + HEADER.size, min(damage.size - HEADER.size, MAX_CHUNK_BYTES)))
+    if records := _under_a_bad_header(file.read(damage.error.offset, HEADER.size), payload, output):
+        return records
     for dialect in SIGNATURES:
         data = memoryview(leading_blocks(payload, dialect, MAX_CHUNK_BYTES))
         if records := len(starts := chunks.record_starts(data)) - 1:

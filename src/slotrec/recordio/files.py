@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import stat
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -73,9 +74,14 @@ class Output:
     """Written under a name that starts with a dot, which globs and datasets pass over."""
 
     def __init__(self, path: PathLike) -> None:
-        self.name, self._path = name_of(path), Path(path).resolve()
-        if self._path.exists() and not self._path.is_file():
-            raise DataError(f"{self.name}: cannot be written: it is a folder or a device. Name a file.")
+        self.name, self._path = name_of(path), Path(os.path.realpath(path))
+        try:
+            if not stat.S_ISREG(self._path.stat().st_mode):
+                raise DataError(f"{self.name}: cannot be written: it is a folder or a device. Name a file.")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._error(error) from None
         self._partial = self._path.with_name(f".{self._path.name[:50]}.{secrets.token_hex(4)}.partial")
         try:
             self._stream = self._partial.open("xb")
