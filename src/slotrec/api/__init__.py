@@ -6,6 +6,7 @@ from typing import Any
 
 from slotrec.config import Job, Overrides, load_job
 from slotrec.core import Pass
+from slotrec.core.passes import record
 from slotrec.paddlerec.dialects import PaddleRec
 from slotrec.paddlerec.paths import config_file
 
@@ -38,7 +39,7 @@ def run(
     passes: list[Pass] = []
 
     def report(result: Pass) -> None:
-        passes.append(result)
+        record(passes, result)
         if on_pass:
             on_pass(result)
 

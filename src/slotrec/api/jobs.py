@@ -7,6 +7,7 @@ from functools import partial
 
 from slotrec.api.models import NotBuiltInError, model_chooser
 from slotrec.api.survey import first_rows, first_samples, survey_rows, survey_samples
+from slotrec.cluster.rays import require_ray
 from slotrec.config import Dataset, Job
 from slotrec.core import Pass, SlotrecError
 from slotrec.core.wording import printable, quote
@@ -34,8 +35,17 @@ def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
                 print("\n".join(map(printable, _first(job, feeds, dataset))), flush=True)
             log.info("reader_debug_mode is set, so nothing is trained.")
             return
+        if clustered := any(runner.cluster for runner in job.runners):
+            require_ray()
         planned, hooks = plan_job(job, model_chooser(job), resume, feeds, paddle_weights), Hooks(job)
-        run_tasks(job, planned, Stages(), report, hooks.drive)
+        if not clustered:
+            return run_tasks(job, planned, Stages(), report, hooks.drive)
+
+        from slotrec.cluster.engine import Cluster
+        from slotrec.cluster.messages import Loaders
+
+        with closing(Cluster(job, Loaders(model_chooser, converter_of))) as cluster:
+            run_tasks(job, planned, Stages(), report, hooks.drive, cluster.engine_of)
 
 
 def check_job(job: Job) -> Iterator[str]:

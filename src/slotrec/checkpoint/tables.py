@@ -25,8 +25,13 @@ def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states:
             if not with_states:
                 arrays = {name: array for name, array in arrays.items() if "/" not in name or name.endswith("/weights")}
             for table in tables:
-                if any(f"{name}/weights" in arrays for name in table.group.specs):
-                    table.restore(arrays)
+                if names := [name for name in table.group.specs if f"{name}/weights" in arrays]:
+                    # Frozen rows go in by themselves, so that a table on several servers knows where they end.
+                    frozen = max(checkpoint.manifest["tables"][name].get("frozen_rows", 0) for name in names)
+                    edge = max(frozen - len(table), 0) if frozen else 0
+                    for rows in (slice(edge), slice(edge, None)):
+                        if len(arrays["ids"][rows]):
+                            table.restore({name: array[rows] for name, array in arrays.items()})
 
 
 def ledger_parts(ledgers: Sequence[Ledger]) -> Iterator[tuple[str, Arrays]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from slotrec.core import ConfigError, Pass, SlotrecError, TrainingError
+from slotrec.core.passes import record
 from slotrec.core.wording import count, pass_title, printable
 from slotrec.paddlerec.lines import batch_line, epoch_line
 
@@ -42,8 +43,9 @@ def print_pass(result: Pass) -> None:
     title += f" ({result.checkpoint})" if result.checkpoint else ""
     metrics = " ".join(f"{name}={'undefined' if v is None else f'{v:.4f}'}" for name, v in result.metrics.items())
     skipped = f", {result.skipped_rows:,} skipped," if result.skipped_rows else ""
+    skipped += f", {result.repeated_rows:,} repeated," if result.repeated_rows else ""
     speed = f"{result.rows / max(result.seconds, 1e-9):,.0f} rows/s"
-    work = f"{count(result.rows, 'row')}{skipped} in {result.seconds:.1f} s, {speed}"
+    work = f"{count(result.rows, 'row')}{skipped.replace(',,', ',')} in {result.seconds:.1f} s, {speed}"
     print(printable(f"{title}: {metrics} [{work}]"), flush=True)
 
 
@@ -67,7 +69,7 @@ class Summary:
         return self
 
     def __call__(self, result: Pass) -> None:
-        self._passes.append(result)
+        record(self._passes, result)
         print_pass(result)
         if self.as_paddlerec and (line := epoch_line(result)):
             print(line, flush=True)

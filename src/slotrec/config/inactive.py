@@ -21,9 +21,7 @@ def inactive_notices(job: Job) -> Iterator[str]:
 
 
 def _inactive_runner_keys(runner: Runner) -> Iterator[tuple[str, str]]:
-    if runner.kind in ("local_cluster_train", "cluster_train"):
-        yield "class", f"{runner.kind} runs as train, in one process on this machine"
-    if runner.device == "gpu" and len(runner.gpus) > 1:
+    if runner.device == "gpu" and len(runner.gpus) > 1 and not runner.cluster:
         yield "selected_gpus", f"only GPU {runner.gpus[0]} is used"
     exports = runner.save_inference_feed_varnames and runner.save_inference_fetch_varnames
     if runner.trains and runner.save_inference_path and exports:

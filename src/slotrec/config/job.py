@@ -46,6 +46,7 @@ def _interval(value: Any) -> Any:
 Lower = BeforeValidator(_lower)
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
+Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_number)]
 Count = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_number)]
 Rate = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_number)]
 Seconds = Annotated[Rate, Field(gt=0, le=1e6)]
@@ -95,7 +96,7 @@ class Phase(Section):
 
 
 class Optimizer(Section):
-    kind: Annotated[Literal["sgd", "adagrad", "adam", "ftrl"], Lower, Field(alias="class")] = "adam"
+    kind: Annotated[Literal["sgd", "adagrad", "adam", "ftrl", "rowwiseadagrad"], Lower, Field(alias="class")] = "adam"
     learning_rate: Rate | None = None
     beta1: Annotated[Rate, Field(lt=1)] = 0.9
     beta2: Annotated[Rate, Field(lt=1)] = 0.999
@@ -172,7 +173,10 @@ class Engine(Section):
 class Runner(Section):
     name: str
     kind: Annotated[
-        Literal["train", "infer", "local_cluster_train", "cluster_train"] | None, Lower, Field(alias="class")
+        Literal["train", "infer", "local_cluster_train", "cluster_train", "local_cluster_infer", "cluster_infer"]
+        | None,
+        Lower,
+        Field(alias="class"),
     ] = None
     phases: Names
     device: Annotated[Literal["cpu", "gpu"], Lower] = "cpu"
@@ -203,20 +207,44 @@ class Runner(Section):
     startup_class_path: Folder = None
     runner_class_path: Folder = None
     terminal_class_path: Folder = None
+    fleet_mode: Annotated[Literal["ps", "collective", "pslib"], Lower] = "ps"
+    distribute_strategy: Annotated[Literal["async", "sync", "half_async", "geo"], Lower] = "async"
+    worker_num: Processes = 1
+    server_num: Processes = 1
+    push_num: Positive = 100
+    merge_num: Positive = 2
+    ray_address: Folder = None
+    log_dir: Annotated[str, Field(min_length=1)] = "logs"
+    start_timeout: Seconds = 300.0
+    task_timeout: Annotated[Seconds, Field(ge=1)] = 30.0
+    task_failure_limit: Count = 3
+    max_failed_tasks: Count = 0
+    max_restarts: Count = 3
     # Accepted, and not acted on: see inactive.py.
     save_inference_path: Folder = None
     save_inference_interval: Interval = None
     save_inference_feed_varnames: Any = None
     save_inference_fetch_varnames: Any = None
-    fleet_mode: Annotated[Literal["ps", "collective", "pslib"], Lower] = "ps"
-    distribute_strategy: Annotated[Literal["async", "sync", "half_async", "geo"], Lower] = "async"
-    worker_num: Positive = 1
-    server_num: Positive = 1
     load_vars: Any = None
 
     @property
     def trains(self) -> bool:
-        return self.kind != "infer"
+        return not str(self.kind).endswith("infer")
+
+    @property
+    def cluster(self) -> Literal["local", "joined"] | None:
+        if str(self.kind).startswith("cluster"):
+            return "joined"
+        several_gpus = self.trains and self.device == "gpu" and len(self.gpus) > 1
+        return "local" if several_gpus or str(self.kind).startswith("local_cluster") else None
+
+    @property
+    def strategy(self) -> str:
+        return "collective" if self.fleet_mode == "collective" else self.distribute_strategy
+
+    @property
+    def lock_step(self) -> bool:
+        return self.strategy in ("sync", "collective")
 
     @property
     def gpus(self) -> tuple[int, ...]:

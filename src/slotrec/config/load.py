@@ -125,6 +125,10 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
             runner["validation"] = {"dataset_name": runner["validation"]}
         if isinstance(gpus := runner.get("selected_gpus"), list | int):
             runner["selected_gpus"] = ",".join(map(str, gpus)) if isinstance(gpus, list) else str(gpus)
+        several = str(runner.get("selected_gpus")).count(",") + 1
+        if str(runner.get("device")).strip().lower() == "gpu" and several > 1:
+            runner.setdefault("fleet_mode", "collective")
+            runner.setdefault("worker_num", several)
 
 
 def _check_references(job: Job) -> None:
@@ -135,6 +139,9 @@ def _check_references(job: Job) -> None:
             problem = f"{dotted(key)} names {quote(name)}, but there is no such {kind}."
             raise job.places.error(key, f"{problem}\n{suggest(name, choices)}")
 
+    if config.hyper_parameters.optimizer.kind == "rowwiseadagrad":
+        problem = "RowwiseAdagrad is for tables, and this is the dense layers' optimiser too."
+        raise job.places.error(("hyper_parameters", "optimizer", "class"), f"{problem} Name it in sparse_optimizer.")
     for name in config.mode:
         expect(("mode",), name, "runner", config.runner)
     for runner in job.runners:
@@ -146,6 +153,11 @@ def _check_references(job: Job) -> None:
         for name in runner.phases:
             expect((*key, "phases"), name, "phase", config.phase)
             expect(("phase", name, "dataset_name"), config.phase[name].dataset_name, "dataset", config.dataset)
+        if (runner.cluster, runner.device) == ("local", "gpu") and runner.worker_num != len(set(runner.gpus)):
+            problem = (
+                f"each of the {runner.worker_num} workers takes one GPU, and selected_gpus is {runner.selected_gpus}."
+            )
+            raise job.places.error((*key, "selected_gpus"), f"{problem} Name as many different ones.")
         if runner.periods and (not runner.trains or runner.validation or not runner.save_checkpoint_path):
             problem = "periods is for a train runner with a save_checkpoint_path and no validation."
             raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")

@@ -29,5 +29,9 @@ class TrainingError(SlotrecError):
     """The run cannot go on, though its input is in order: the loss diverged, or the disk is full."""
 
 
+class LostError(TrainingError):
+    """A process of a cluster has died or fallen silent. The runner starts again from its last checkpoint."""
+
+
 class Interrupted(SlotrecError):
     """Ctrl-C or SIGTERM stopped the run, after saving what could be saved."""

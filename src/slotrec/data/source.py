@@ -112,13 +112,65 @@ class Source:
             converter=self.converter,
         )
 
-    def read(self, order: Order | None = None, start: Position | None = None, threads: int = 1) -> "Reading":
-        order = order or Order()
-        if self.keeps_batches:
-            order = replace(order, shuffle_buffer=0, drop_last=False)
+    def read(
+        self, order: Order | None = None, start: Position | None = None, threads: int = 1, turns: slice | None = None
+    ) -> "Reading":
+        """With `turns`, only those places of the splits' order, and it is for the caller to `conclude` the pass."""
         if self.converter:
             self.converter.begin()
-        return Reading(self, order, start or Position(), threads)
+        return Reading(self, self.allowed(order or Order()), start or Position(), threads, turns)
+
+    def close(self) -> None:
+        """Stop a converter, which the threads that read ahead may be waiting for. The next `read` starts it again."""
+        if self.converter:
+            self.converter.interrupt()
+
+    def allowed(self, order: Order) -> Order:
+        return replace(order, shuffle_buffer=0, drop_last=False) if self.keeps_batches else order
+
+    def split_order(self, order: Order) -> NDArray[np.int64]:
+        generator = order.generator(_SPLIT_ORDER)
+        if self.allowed(order).shuffle_buffer:
+            return generator.permutation(len(self.splits))
+        if order.shuffle_files and self.files:
+            return self.splits.file_order(generator.permutation(len(self.files)).tolist())
+        return np.arange(len(self.splits))
+
+    def check_labels(self, tally: Tally) -> None:
+        if tally.zero_labels and tally.negative_labels:
+            raise DataError(
+                f"dataset {quote(self.name)} has both 0 and -1 as labels ({listing(self.files)}), "
+                "so it may have three classes.\nWrite the labels as 0 and 1, or as -1 and 1."
+            )
+
+    def warn_of_absent_slots(self, tally: Tally, whole: bool) -> None:
+        for slot, warning in tally.absent_slots(self.layout, whole):
+            self.say(logging.WARNING, warning, topic=f"absent {slot}")
+
+    def conclude(self, tally: Tally, order: Order) -> None:
+        """Judge a whole pass by all that was seen in it."""
+        name = f"dataset {quote(self.name)}"
+        self.check_labels(tally)
+        if tally.skipped > self.max_bad_rows:
+            problem = f"{name} has {count(tally.skipped, 'bad row')}, and max_bad_rows allows {self.max_bad_rows:,}."
+            raise DataError(f"{problem}\nThe first of them are shown above. Correct them, or raise max_bad_rows.")
+        if not tally.rows:
+            bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
+            raise (DataError if tally.skipped else NoRowsError)(
+                f"{name} has no rows: nothing{bad} is in {listing(self.files)}.\nCheck {self.layout.at('data_path')}."
+            )
+        if self.allowed(order).drop_last and tally.rows < self.batch_size:
+            raise DataError(
+                f"{name} has {count(tally.rows, 'row')}, fewer than one batch, and drop_last "
+                f"would leave none.\nLower {self.layout.at('batch_size')}, or remove drop_last."
+            )
+        self.rows = tally.rows
+        self.warn_of_absent_slots(tally, whole=True)
+        if tally.skipped:
+            log.warning("%s: skipped %s.", name, count(tally.skipped, "bad row"))
+        if self.is_news("remarks"):
+            for remark in tally.remarks():
+                self.say(logging.INFO, remark)
 
     def is_news(self, topic: str) -> bool:
         """True once for each topic, so that later epochs do not repeat a warning."""
@@ -138,8 +190,8 @@ class Reading:
     `expected_rows` is an estimate for a progress bar.
     """
 
-    def __init__(self, source: Source, order: Order, start: Position, threads: int) -> None:
-        self._source, self._order, self._start = source, order, start
+    def __init__(self, source: Source, order: Order, start: Position, threads: int, turns: slice | None) -> None:
+        self._source, self._order, self._start, self._turns = source, order, start, turns
         # The kernels parse faster than any model trains, and more threads than that needs only delay the step.
         self._workers = 0 if threads == 1 else threads if source.converter else threads // 2
         self.tally = start.before
@@ -152,9 +204,7 @@ class Reading:
         return sum(self._seconds)
 
     def close(self) -> None:
-        """Stop a converter, which the threads that read ahead may be waiting for."""
-        if self._source.converter:
-            self._source.converter.interrupt()
+        self._source.close()
 
     def __iter__(self) -> Generator[tuple[Batch, Position]]:
         size, skip = self._source.batch_size, self._start.offset
@@ -175,21 +225,15 @@ class Reading:
                         parts, held = [], 0
                 window.clear()
                 self._spent.append(window)
-        self._conclude()
+        if self._turns is None:
+            self._source.conclude(self.tally, self._order)
         if parts and not self._order.drop_last:
             yield Batch.concat(parts), position
 
-    def _split_order(self) -> NDArray[np.int64]:
-        source, generator = self._source, self._order.generator(_SPLIT_ORDER)
-        if self._order.shuffle_buffer:
-            return generator.permutation(len(source.splits))
-        if self._order.shuffle_files and source.files:
-            return source.splits.file_order(generator.permutation(len(source.files)).tolist())
-        return np.arange(len(source.splits))
-
     def _windows(self) -> Iterator[tuple[Window, Position]]:
         """Runs of blocks that hold `shuffle_buffer` rows or more, each with the position of its start."""
-        order, start = self._split_order(), replace(self._start, offset=0)
+        order = self._source.split_order(self._order)[self._turns or slice(None)]
+        start = replace(self._start, offset=0)
         turns = ((turn, int(order[turn])) for turn in range(start.turn, order.size))
         window: Window | None = None
         seed = self._order.seed, 0 if self._source.cache else self._order.epoch  # what is cached stands for any epoch
@@ -209,6 +253,7 @@ class Reading:
             yield self._closed(window, start.window), start
 
     def _closed(self, window: Window, number: int) -> Window:
+        number += self._turns.start << 32 if self._turns else 0
         window.close(self._order.generator(_WINDOW_ORDER, number) if self._order.shuffle_buffer else None)
         return window
 
@@ -228,38 +273,9 @@ class Reading:
         self._seconds[0] += piece.seconds
         if source.rows is None and not source.packed:
             self.expected_rows = self.tally.rows * len(source.splits) // (piece.turn + 1)
-        if self.tally.zero_labels and self.tally.negative_labels:
-            raise DataError(
-                f"dataset {quote(source.name)} has both 0 and -1 as labels ({listing(source.files)}), "
-                "so it may have three classes.\nWrite the labels as 0 and 1, or as -1 and 1."
-            )
+        source.check_labels(self.tally)
         for place in block.tally.cut_lines:
             warning = f"{place}: the last line has no line break and lacks slots, which were padded. Is the file cut?"
             source.say(logging.WARNING, warning)
         if self.tally.rows >= 50_000 and source.is_news("early look"):
-            self._warn_of_absent_slots(whole=False)
-
-    def _warn_of_absent_slots(self, whole: bool) -> None:
-        for slot, warning in self.tally.absent_slots(self._source.layout, whole):
-            self._source.say(logging.WARNING, warning, topic=f"absent {slot}")
-
-    def _conclude(self) -> None:
-        source, tally = self._source, self.tally
-        if not tally.rows:
-            bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
-            raise (DataError if tally.skipped else NoRowsError)(
-                f"dataset {quote(source.name)} has no rows: nothing{bad} is in {listing(source.files)}.\n"
-                f"Check {source.layout.at('data_path')}."
-            )
-        if self._order.drop_last and tally.rows < source.batch_size:
-            raise DataError(
-                f"dataset {quote(source.name)} has {count(tally.rows, 'row')}, fewer than one batch, and drop_last "
-                f"would leave none.\nLower {source.layout.at('batch_size')}, or remove drop_last."
-            )
-        source.rows = tally.rows
-        self._warn_of_absent_slots(whole=True)
-        if tally.skipped:
-            log.warning("dataset %s: skipped %s.", quote(source.name), count(tally.skipped, "bad row"))
-        if source.is_news("remarks"):
-            for remark in tally.remarks():
-                source.say(logging.INFO, remark)
+            source.warn_of_absent_slots(self.tally, whole=False)

@@ -39,6 +39,7 @@ _V2_OTHERS = (
     "reader_type", "pipe_command", "thread_num", "num_workers", "model_path", "sync_mode", "dataset_debug",
     "train_thread_num", "infer_thread_num",
 )  # fmt: skip
+_PUSH_NUM = ("train", "strategy", "mode", "push_num")  # in 1.8.5 too
 _OLD_READER = {
     "class": "data_converter", "train_data_path": "data_path", "test_data_path": "data_path",
 }  # fmt: skip
@@ -73,7 +74,13 @@ class PaddleRec(Dialect):
         for dataset in tree["dataset"].values():
             if isinstance(path := dataset.get("data_path"), str) and path.startswith("paddlerec::"):
                 dataset["data_path"] = package_path(path, folder)
+        old = _Translation(tree, places)
+        push_num = old.get(*_PUSH_NUM)
+        if push_num is not None and old.section("train").keys() == {"strategy"}:
+            del tree["train"]
         for name, runner in tree["runner"].items():
+            if push_num is not None and runner.setdefault("push_num", push_num) is push_num:
+                places.by_key.setdefault(("runner", name, "push_num"), places.of(*_PUSH_NUM))
             if "runner_class_paht" in runner:
                 runner.setdefault("runner_class_path", runner.pop("runner_class_paht"))
                 key = ("runner", name, "runner_class_path")
@@ -197,6 +204,8 @@ def _from_older(t: _Translation) -> dict[str, Any]:
         if role == "train":
             t.copy((*phase, "thread_num"), ("train", "trainer", "threads"))
             t.copy((*runner, "epochs"), ("train", "epochs"))
+            t.copy((*runner, "push_num"), _PUSH_NUM)
+            t.copy((*runner, "distribute_strategy"), ("train", "trainer", "strategy"))
             saving = {"dirname": "save_checkpoint_path", "epoch_interval": "save_checkpoint_interval"}
             t.copy_all(runner, ("train", "save", "increment"), saving)
             if (engine := str(t.get("train", "engine")).lower()) in ("local_cluster", "cluster"):

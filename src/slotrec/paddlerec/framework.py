@@ -48,13 +48,16 @@ class WithoutPaddle(dict[str, Any]):
 
 
 class Fleet:
-    """Of a job that runs in one process."""
+    """Hooks run once, in the driver, which counts as the first worker."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
 
     def worker_index(self) -> int:
         return 0
 
     def worker_num(self) -> int:
-        return 1
+        return self._workers
 
     def is_server(self) -> bool:
         return False

@@ -52,11 +52,14 @@ class Hooks:
     def _context(self, context: Context) -> dict[str, Any]:
         runner, tree = context.tasks[0].runner, native_tree(self._job)
         phases = [phase for phase in tree["phase"] if phase["name"] in runner.phases]
+        modes, clustered = framework.EngineMode, bool(runner.cluster)
+        engine = {None: modes.SINGLE, "local": modes.LOCAL_CLUSTER, "joined": modes.CLUSTER}[runner.cluster]
         return {
             "status": "uninit", "is_exit": False, "runner_name": runner.name, "config_yaml": config_path(self._job),
-            "env": {**tree, "phase": phases}, "phases": phases, "engine": framework.EngineMode.SINGLE,
+            "env": {**tree, "phase": phases}, "phases": phases, "engine": engine,
             "device": runner.device.upper(), "fleet_mode": runner.fleet_mode, "cluster_type": None,
-            "is_infer": not runner.trains, "is_fleet": False, "is_pslib": False, "fleet": framework.Fleet(),
+            "is_infer": not runner.trains, "is_fleet": clustered, "fleet": framework.Fleet(context.engine.workers),
+            "is_pslib": runner.fleet_mode == "pslib",
             "model": {}, "dataset": {}, "file_list": [], "current_epoch": 0,
         }  # fmt: skip
 

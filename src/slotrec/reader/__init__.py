@@ -1,6 +1,7 @@
 """Fluid's readers, without a graph: creators, decorators, `DataFeeder` and `py_reader`. docs/python-readers.md."""
 
 from slotrec.reader.base import EOFException, Reader, read_file
+from slotrec.reader.cloud import cloud_reader
 from slotrec.reader.creator import np_array, open_files, open_recordio_file, recordio, text_file
 from slotrec.reader.decorator import (
     ComposeNotAligned,
@@ -33,6 +34,7 @@ __all__ = [
     "buffered",
     "cache",
     "chain",
+    "cloud_reader",
     "compose",
     "create_py_reader_by_data",
     "data",

@@ -1,13 +1,15 @@
 """Keeping a table bounded: which ids get a row, and which lose it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from slotrec.tables.group import TableGroup
 from slotrec.tables.index import HEADER
+from slotrec.tables.optimizers import Rule
 from slotrec.tables.rows import Rows
 from slotrec.tables.table import Table
 
@@ -107,3 +109,13 @@ class Ledger:
         table.rows.keep(stays)
         self._rows.keep(kept)
         return int((~stays).sum())
+
+
+Opened = tuple[list[Table], list[Ledger | None]]
+Opener = Callable[[Sequence[TableGroup], Rule, int, Limits | None], Opened]
+
+
+def open_tables(groups: Sequence[TableGroup], rule: Rule, seed: int, limits: Limits | None) -> Opened:
+    """Empty tables, and a ledger for each that is bounded. A closed vocabulary never is."""
+    tables = [Table(group, rule.states, seed) for group in groups]
+    return tables, [Ledger(table, limits) if limits and table.group.spec.size is None else None for table in tables]

@@ -1,8 +1,8 @@
-"""SGD, Adagrad, lazy Adam and FTRL, each fused with the sum of the threads' gradients."""
+"""SGD, Adagrad by weight and by row, lazy Adam and FTRL, each fused with the sum of the threads' gradients."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,14 @@ _KINDS = {"sgd": _SGD, "adagrad": _ADAGRAD, "adam": _ADAM, "ftrl": _FTRL}
 _STATES = {"sgd": (), "adagrad": ("squares",), "adam": ("mean", "squares"), "ftrl": ("linear", "squares")}
 _AHEAD = 6
 
+ROW_SQUARES = "row_squares"  # the one state that a table has once a row, not once a weight
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rule:
     """An optimiser and its settings. `beta` is FTRL's; `l1` and `l2` act on table rows only."""
 
-    kind: Literal["sgd", "adagrad", "adam", "ftrl"] = "adam"
+    kind: Literal["sgd", "adagrad", "adam", "ftrl", "rowwiseadagrad"] = "adam"
     learning_rate: float = 1e-3
     beta1: float = 0.9
     beta2: float = 0.999
@@ -32,7 +34,10 @@ class Rule:
     @property
     def states(self) -> tuple[str, ...]:
         """The names of the values kept for each weight."""
-        return _STATES[self.kind]
+        return (ROW_SQUARES,) if self.kind == "rowwiseadagrad" else _STATES[self.kind]
+
+    def scaled(self, rate_scale: float) -> Self:
+        return replace(self, learning_rate=self.learning_rate * rate_scale)
 
     def settings(self, step: int, loss_scale: float) -> NDArray[np.float32]:
         """The kernels' numbers at a step (from 1) whose loss is `loss_scale` times the sum over its rows."""
@@ -48,17 +53,22 @@ class Rule:
 def update_rows(
     rule: Rule, step: int, loss_scale: float, rows: NDArray[np.float32], header: int, found: NDArray[np.int32],
     gradients: NDArray[np.float32], part: slice, columns: NDArray[np.float32], frozen_rows: int,
+    ends: NDArray[np.int32],
 ) -> None:  # fmt: skip
     """Update rows[found[part]] by the sum over threads of gradients[:, part].
 
     `columns` is [3, width]: each one's own L1 and L2, against the summed loss, to which the rule's are
     added; and 1 if it is frozen in the first `frozen_rows` rows. A row of -1 is passed over.
+    `ends` are the columns at which the tables of a row end.
     """
     scale = np.float32(1 if rule.kind == "ftrl" else loss_scale)
     penalties = columns * np.array([[scale], [scale], [1]], np.float32) + np.array(
         [[rule.l1], [rule.l2], [0]], np.float32
     )
     settings, states = rule.settings(step, loss_scale), len(rule.states)
+    if rule.states == (ROW_SQUARES,):
+        _update_by_row(settings, penalties, ends, rows, header, found, gradients, part.start, part.stop, frozen_rows)
+        return
     _update_rows(
         _KINDS[rule.kind],
         states,
@@ -142,6 +152,37 @@ def _update_rows(
             if row < frozen_rows:
                 frozen = load(penalties, 2 * width + d, width - d)
                 store(rows, at, width - d, where_positive(frozen, before, load(rows, at, width - d)))
+
+
+@helper
+def _penalised(gradients: F32x3, i: int, d: int, weight: float, penalties: F32x2) -> float:
+    gradient = penalties[1, d] * weight + penalties[0, d] * np.sign(weight)
+    for thread in range(gradients.shape[0]):
+        gradient += gradients[thread, i, d]
+    return gradient
+
+
+@kernel
+def _update_by_row(
+    settings: F32, penalties: F32x2, ends: I32, rows: F32x2, header: int, found: I32, gradients: F32x3,
+    start: int, stop: int, frozen_rows: int,
+) -> None:  # fmt: skip
+    """Adagrad with one sum for each table of a row: that of the means of its squared gradients."""
+    width = penalties.shape[1]
+    for i in range(start, stop):
+        prefetch(rows, peek(found, min(i + _AHEAD, stop - 1)) * rows.shape[1] + header)
+        row = peek(found, i)
+        for table in range(ends.size if row >= 0 else 0):
+            first, squares = ends[table - 1] if table else 0, np.float32(0)
+            if row < frozen_rows and penalties[2, first] > 0:
+                continue
+            for d in range(first, ends[table]):
+                gradient = _penalised(gradients, i, d, rows[row, header + d], penalties)
+                squares += gradient * gradient
+            rows[row, header + width + table] += squares / np.float32(ends[table] - first)
+            rate = settings[0] / (np.sqrt(rows[row, header + width + table]) + settings[1])
+            for d in range(first, ends[table]):
+                rows[row, header + d] -= rate * _penalised(gradients, i, d, rows[row, header + d], penalties)
 
 
 @kernel

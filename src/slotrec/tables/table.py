@@ -12,7 +12,7 @@ from slotrec.core.kernels import aligned_empty
 from slotrec.core.simd import padded
 from slotrec.tables.group import TableGroup, name_hash
 from slotrec.tables.index import HEADER, gather, initialise
-from slotrec.tables.optimizers import Rule, update_rows
+from slotrec.tables.optimizers import ROW_SQUARES, Rule, update_rows
 from slotrec.tables.rows import Rows
 
 
@@ -36,13 +36,14 @@ class Table:
         self._penalties = np.stack([group.per_column("l1"), group.per_column("l2"), np.zeros(group.width, np.float32)])
         self._spreads = group.per_column("init_std") * np.float32(math.sqrt(3))
         self._salts = np.concatenate([(name_hash(n) << 32) + np.arange(spec.dim) for n, spec in group.specs.items()])
+        self._ends = np.array([columns.stop for columns in group.columns.values()], np.int32)
         self.clear()
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def clear(self) -> None:
-        self.rows = Rows(self.group.name, self.group.width * (1 + len(self.states)))
+        self.rows = Rows(self.group.name, max(columns.stop for columns in self._layout().values()) - HEADER)
         self.freeze((), 0)
 
     def freeze(self, names: Collection[str], rows: int) -> None:
@@ -65,8 +66,10 @@ class Table:
         """Update `part` of the rows that a `pull` found. gradients: [threads, *pulled.vectors.shape]."""
         if gradients.shape[1:] != pulled.vectors.shape or rule.states != self.states or part.stop > pulled.rows.size:
             raise ValueError("the gradients or the optimiser do not fit the pulled rows")
-        rows, found = self.rows.array, pulled.rows
-        update_rows(rule, step, loss_scale, rows, HEADER, found, gradients, part, self._penalties, self.frozen_rows)
+        update_rows(
+            rule, step, loss_scale, self.rows.array, HEADER, pulled.rows, gradients, part, self._penalties,
+            self.frozen_rows, self._ends,
+        )  # fmt: skip
 
     def dump(self, part: slice = slice(None)) -> dict[str, NDArray[Any]]:
         """Copies of some rows: "ids", "spaces", and "TABLE/weights" and "TABLE/STATE" for each table."""
@@ -84,8 +87,10 @@ class Table:
     def _layout(self) -> dict[str, slice]:
         starts = {part: HEADER + i * self.group.width for i, part in enumerate(("weights", *self.states))}
         return {
-            f"{table}/{part}": slice(start + columns.start, start + columns.stop)
-            for table, columns in self.group.columns.items()
+            f"{table}/{part}": slice(start + number, start + number + 1)
+            if part == ROW_SQUARES
+            else slice(start + columns.start, start + columns.stop)
+            for number, (table, columns) in enumerate(self.group.columns.items())
             for part, start in starts.items()
         }
 

@@ -89,12 +89,16 @@ class Blueprint:
                 "Correct the phase's model, or init_model_path."
             )
         try:
-            options = TypeAdapter(choice.model.Config).validate_python(stored["options"])
+            return cls.from_json(stored, choice)
         except ValidationError as error:
             raise CheckpointError(
                 f"{checkpoint}: the stored options no longer fit model {quote(choice.name)}: "
                 f"{quote(error.errors()[0]['loc'][0])}.\nUse the model file that the checkpoint was trained with."
             ) from None
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], choice: ModelChoice) -> Self:
+        options = TypeAdapter(choice.model.Config).validate_python(stored["options"])
         return cls(choice, options, Schema.from_json(stored["schema"]), stored["padding"], stored["hash_ids"])
 
 

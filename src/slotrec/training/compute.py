@@ -57,13 +57,15 @@ def usable_cores() -> int:
 
 
 def check_device(job: Job, runner: Runner) -> None:
-    if runner.device == "gpu" and runner.gpus[0] >= (found := torch.cuda.device_count()):
+    if runner.device != "gpu" or runner.cluster == "joined":
+        return
+    if (last := max(runner.gpus if runner.cluster else runner.gpus[:1])) >= (found := torch.cuda.device_count()):
         cause = (
             f"torch {torch.__version__} sees {found} GPUs" if torch.version.cuda else "this torch is a CPU-only build"
         )
         raise job.places.error(
             ("runner", runner.name, "device"),
-            f"device is gpu (number {runner.gpus[0]}), but {cause}.\n"
+            f"device is gpu (number {last}), but {cause}.\n"
             "Set device: cpu, or run on a machine with that GPU and a CUDA build of torch.",
         )
 

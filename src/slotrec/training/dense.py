@@ -71,6 +71,20 @@ class DenseOptimizer:
             else:
                 slot.copy_(gradient.to_dense())
 
+    def gradient(self, lanes: int) -> Tensor:
+        """A copy of the sum of the lanes' gradients."""
+        return self._gradients[:lanes].sum(0) if lanes > 1 else self._gradients[0].clone()
+
+    def apply(self, gradient: Tensor, rule: Rule, step: int, loss_scale: float) -> None:
+        """Update by a gradient from elsewhere, in the form that `gradient` gives."""
+        self.reserve(1)
+        self._gradients[0] = gradient
+        self.update(rule, step, loss_scale, 0, 1)
+
+    @property
+    def frozen(self) -> Tensor | None:
+        return self._frozen[0] if self._frozen else None
+
     def update(self, rule: Rule, step: int, loss_scale: float, lane: int, lanes: int) -> None:
         """Apply one lane's part of the sum of all lanes' gradients."""
         part = share(self.values.shape[1], lane, lanes, LANES)

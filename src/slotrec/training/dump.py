@@ -15,14 +15,22 @@ from slotrec.metrics.base import Arrays
 
 log = logging.getLogger("slotrec")
 
-Dump = Callable[[float, Arrays, Batch], None]
+
+def dump_line(loss: float, outputs: Arrays, batch: Batch) -> bytes:
+    """One batch's line."""
+    values = {"loss": loss, **{name: array.tolist() for name, array in outputs.items()}}
+    if "logit" in outputs:
+        values.setdefault("prediction", np.exp(-np.logaddexp(0, -outputs["logit"].astype(np.float64))).tolist())
+    for name, column in zip(batch.schema.labels, batch.labels.T, strict=True):
+        values[f"label:{name}" if name in values else name] = column.tolist()
+    return json.dumps(values).encode() + b"\n"
 
 
 @contextmanager
-def dumping(path: Path | None, batches_done: int) -> Iterator[Dump]:
+def dumping(path: Path | None, batches_done: int) -> Iterator[Callable[[bytes], None] | None]:
     """A batch a line. The file gets its name when it is whole; a resumed pass goes on with the partial one."""
     if path is None:
-        yield lambda *_: None
+        yield None
         return
     partial = path.with_name(f".{path.name}.partial")
     with _reported(path):
@@ -34,14 +42,9 @@ def dumping(path: Path | None, batches_done: int) -> Iterator[Dump]:
         lines = [len(line) for line in islice(file, batches_done) if line.endswith(b"}\n")]
         file.truncate(file.seek(sum(lines)))
 
-    def dump(loss: float, outputs: Arrays, batch: Batch) -> None:
-        values = {"loss": loss, **{name: array.tolist() for name, array in outputs.items()}}
-        if "logit" in outputs:
-            values.setdefault("prediction", np.exp(-np.logaddexp(0, -outputs["logit"].astype(np.float64))).tolist())
-        for name, column in zip(batch.schema.labels, batch.labels.T, strict=True):
-            values[f"label:{name}" if name in values else name] = column.tolist()
+    def dump(line: bytes) -> None:
         with _reported(path):
-            file.write((b"," if file.tell() else b"[") + json.dumps(values).encode() + b"\n")
+            file.write((b"," if file.tell() else b"[") + line)
             file.flush()
 
     if len(lines) < batches_done:

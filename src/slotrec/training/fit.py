@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from slotrec.checkpoint import BEST, Checkpoint
 from slotrec.config import Job
 from slotrec.core import CheckpointError, DataError, Interrupted, Pass
 from slotrec.core.wording import count, printable, quote
-from slotrec.data import Order, Position
+from slotrec.data import Order, Source
 from slotrec.training.blueprint import differences
 from slotrec.training.compute import Compute
-from slotrec.training.loop import PassState, run_pass
+from slotrec.training.engine import Engine
 from slotrec.training.network import Network
+from slotrec.training.passes import PassPlan, PassState
 from slotrec.training.plateau import Plateau
 from slotrec.training.scores import Scores
-from slotrec.training.step import Stepper
 from slotrec.training.stopping import StopRequest
 from slotrec.training.task import Task
 
@@ -27,9 +27,10 @@ log = logging.getLogger("slotrec")
 
 
 class Fit:
-    """`epoch` is the one in progress or to come, and `step` counts this run's updates."""
+    """`epoch` is the one in progress or to come, and `step` counts this run's batches."""
 
-    def __init__(self, job: Job, task: Task, network: Network, compute: Compute) -> None:
+    def __init__(self, job: Job, task: Task, network: Network, compute: Compute, engine: Engine) -> None:
+        self._engine = engine
         self._job, self._task, self._network, self._compute = job, task, network, compute
         self._dataset = job.config.dataset[task.phase.dataset_name]
         self._reduction = job.config.hyper_parameters.loss_reduction or task.blueprint.choice.loss_reduction
@@ -90,19 +91,28 @@ class Fit:
         self._shrinks = age
 
     def _train(self, stop: StopRequest, name: str | None = None) -> Pass:
-        task, interval = self._task, self._task.runner.save_step_interval
+        interval, state = self._task.runner.save_step_interval, self._pass
+        told = state.batches
 
         def after_step() -> None:
-            self.step += 1
+            nonlocal told
+            before, told = told, state.batches
+            self.step += told - before
             self._stop_if_asked(stop)
-            if interval and (self._pass.batches - 1) % interval == 0:
+            if interval and (told - 1) // interval > (before - 1) // interval:
                 self._save_step()
 
         self._shrink()
-        return run_pass(
-            task, self._source, Stepper(self._network, self._compute, True, self._reduction == "sum"), self._order(),
-            self._pass, epoch=self.epoch, after_step=after_step, rate_scale=self._plateau.rate_scale, name=name,
-            stop_if_asked=lambda: self._stop_if_asked(stop),
+        plan = replace(
+            self._scoring(self._source, stop, lambda: self._stop_if_asked(stop)), training=True, order=self._order(),
+            summed_loss=self._reduction == "sum", rate_scale=self._plateau.rate_scale, name=name, after_step=after_step,
+        )  # fmt: skip
+        return self._engine.run_pass(plan, state)
+
+    def _scoring(self, source: Source, stop: StopRequest, stop_if_asked: Callable[[], None]) -> PassPlan:
+        return PassPlan(
+            task=self._task, source=source, network=self._network, compute=self._compute, epoch=self.epoch,
+            order=Order(seed=self._job.config.seed), stop=stop, after_step=stop_if_asked, stop_if_asked=stop_if_asked,
         )  # fmt: skip
 
     def _order(self) -> Order:
@@ -119,10 +129,8 @@ class Fit:
         if task.validation is None or task.runner.validation is None:
             return False
         try:
-            result = run_pass(
-                task, task.validation, Stepper(network, self._compute, False), Order(seed=self._job.config.seed),
-                PassState(Scores(network.model)), epoch=self.epoch, after_step=lambda: self._stop_if_asked(stop),
-            )  # fmt: skip
+            plan = self._scoring(task.validation, stop, lambda: self._stop_if_asked(stop))
+            result = self._engine.run_pass(plan, PassState(Scores(network.model)))
         except DataError:
             if path := self._save_step():
                 log.warning(
@@ -165,10 +173,7 @@ class Fit:
             "progress": {
                 "epoch": self.epoch,
                 "step": self.step,
-                "batches": state.batches,
-                "position": state.position.to_json(),
-                "seconds": state.seconds,
-                "time": state.time,
+                **state.to_json(),
                 "plateau": asdict(self._plateau),
                 "shrinks": self._shrinks,
                 "data": self._source.fingerprint,
@@ -176,6 +181,7 @@ class Fit:
             },
             "settings": self._settings(),
             "compute": asdict(self._compute),
+            **({"cluster": layout} if (layout := self._engine.layout) else {}),
             "config": self._job.tree,
         }
         running = [("metrics", state.scores.state())] if state.batches else []
@@ -213,7 +219,7 @@ class Fit:
             log.warning(warning, checkpoint, quote(origin) if origin else "fresh weights")
         self._network.load(checkpoint)
         self._network.load_frozen(checkpoint)
-        self._reuse(Compute(**stored["compute"]))
+        self._reuse(Compute(**stored["compute"]), stored.get("cluster"))
         self.epoch, self.step, self._plateau = progress["epoch"], progress["step"], Plateau(**progress["plateau"])
         self._plateau.apply_patience(runner.validation)
         if self.epoch > runner.epochs and not runner.periods:
@@ -224,8 +230,7 @@ class Fit:
                 "the files of dataset %s have changed since %s was saved: the best epoch so far was chosen on others."
             )
             log.warning(warning, quote(validation.name), checkpoint)
-        position = Position.from_json(progress["position"])
-        self._pass = PassState(self._pass.scores, progress["batches"], position, progress["seconds"], progress["time"])
+        self._pass = PassState.from_json(progress, self._pass.scores)
         if progress["batches"]:
             self._pass.scores.merge(checkpoint.read("metrics"))
         self._saved, self._shrinks = self.epoch - (checkpoint.path.name == BEST), progress.get("shrinks", self.epoch)
@@ -245,8 +250,10 @@ class Fit:
                 )
             log.warning("%s.", problem)
 
-    def _reuse(self, stored: Compute) -> None:
-        if stored.device != self._compute.device:
+    def _reuse(self, stored: Compute, layout: dict[str, Any] | None) -> None:
+        if layout != self._engine.layout:
+            log.info("The run goes on with other workers or another strategy, so its last bits will differ.")
+        elif stored.device != self._compute.device:
             log.warning(
                 "The run moves from %s to %s, so its last bits will differ.", stored.device, self._compute.device
             )

@@ -1,108 +1,67 @@
-"""The one loop: a pass over a dataset, training or not."""
+"""The one loop: steps through some lots of a pass, training or not, in one process or as one worker of many."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 
-from slotrec.core import ConfigError, DataError, Pass
-from slotrec.core.ahead import prefetch
-from slotrec.core.wording import count, printable
-from slotrec.data import Order, Position, Source
-from slotrec.training.dump import dumping
-from slotrec.training.progress import metered
-from slotrec.training.scores import Scores
-from slotrec.training.step import Prepared, Stepper
-from slotrec.training.task import Task
-
-log = logging.getLogger("slotrec")
+from slotrec.core import Batch
+from slotrec.core.ahead import opened, prefetch
+from slotrec.data import Order, Source, Tally
+from slotrec.data.lots import Lot
+from slotrec.metrics.base import Arrays
+from slotrec.training.exchange import Prepared
+from slotrec.training.step import Stepper
 
 _ROWS_AHEAD, _BATCHES_AHEAD = 32_768, range(4, 33)
 
 
-@dataclass
-class PassState:
-    """How far a pass has come. With the weights, this is all that resuming it takes."""
+@dataclass(frozen=True, slots=True)
+class Place:
+    """`lot` is as it stands after a batch. `tally` and `seconds` cover all that its reading has parsed."""
 
-    scores: Scores
-    batches: int = 0
-    position: Position = field(default_factory=Position)
-    seconds: float = 0.0
-    time: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("read", "tables", "dense"), 0.0))
-
-
-@contextmanager
-def _unless_stopped(stop_if_asked: Callable[[], None]) -> Iterator[None]:
-    """A signal ends a reader that the loop waits for, and that is no fault of the data."""
-    try:
-        yield
-    except (ConfigError, DataError):
-        stop_if_asked()
-        raise
+    lot: Lot
+    tally: Tally
+    seconds: float
+    expected_rows: int | None
 
 
-def run_pass(
-    task: Task, source: Source, stepper: Stepper, order: Order, state: PassState, *,
-    epoch: int, after_step: Callable[[], None], rate_scale: float = 1.0, checkpoint: str | None = None,
-    name: str | None = None, stop_if_asked: Callable[[], None] | None = None,
-) -> Pass:  # fmt: skip
-    """Go on from `state` to the end of the data. The time spent in `after_step` is not counted.
+def step_through(
+    lots: Iterable[Lot], source: Source, stepper: Stepper, order: Order, spent: dict[str, float], *,
+    rate_scale: float, stepped: Callable[[Place, Batch, float, Arrays], None], ended: Callable[[Place], None],
+    after_step: Callable[[float], None],
+) -> None:  # fmt: skip
+    """A lot has `ended` once its last step is taken, not when it has been read.
 
-    `name` is that of the epoch, if it is not its number. `stop_if_asked` defaults to `after_step`.
+    `after_step` is given the step's seconds, and its own are not counted. `spent` is added to.
     """
-    threads = stepper.compute.threads
-    reading = source.read(order, state.position, threads)
+    threads, exchange = stepper.compute.threads, stepper.exchange
     depth = min(max(_ROWS_AHEAD // source.batch_size, _BATCHES_AHEAD[0]), _BATCHES_AHEAD[-1])
-    title = f"{task.title(source.name)} {f'period {name}' if name else f'epoch {epoch}'}"
-    dump_path = task.dump_path(name or str(epoch), checkpoint) if stepper.training or checkpoint or name else None
-    if dump_path and name and not stepper.training:
-        dump_path = dump_path.with_name(f"{dump_path.name}_before")
 
-    def prepared(first: int) -> Iterator[tuple[Prepared, Position]]:
-        with closing(iter(reading)) as batches:
-            for number, (batch, position) in enumerate(batches, first):
-                yield stepper.prepare(batch, (order.seed, order.epoch, number)), position
+    def prepared() -> Iterator[tuple[Prepared | None, Place]]:
+        with opened(lots) as waiting:
+            for lot in waiting:
+                reading = source.read(order, lot.position, threads, lot.turns)
+                with closing(iter(reading)) as batches:
+                    for number, (batch, position) in enumerate(batches, lot.batches):
+                        if number % lot.parts == lot.part:
+                            after = replace(lot, batches=number + 1, position=position)
+                            step = stepper.prepare(batch, (order.seed, order.epoch, lot.first << 32 | number))
+                            yield step, Place(after, reading.tally, reading.seconds, reading.expected_rows)
+                yield None, Place(lot, Tally() if lot.part else reading.tally, reading.seconds, None)
 
-    with (
-        _unless_stopped(stop_if_asked or after_step),
-        stepper.running(),
-        metered(title, task.runner.print_interval, (stepper.training, epoch)) as meter,
-        dumping(dump_path, state.batches) as dump,
-        closing(prefetch(prepared(state.batches), depth if threads > 1 else 0)) as batches,
-        closing(reading),
-    ):
+    with stepper.running(), closing(prefetch(prepared(), depth if threads > 1 else 0)) as items, closing(source):
         started = time.perf_counter()
-        for batch, position in batches:
-            arrived, on_tables = time.perf_counter(), stepper.table_seconds
-            loss, outputs = stepper.step(batch, rate_scale)
-            stepped, on_tables = time.perf_counter(), stepper.table_seconds - on_tables
-            state.scores.update(loss, outputs, batch.batch)
-            dump(loss, outputs, batch.batch)
-            meter.advance(state.batches, len(batch.batch), loss, state.scores.rows, reading.expected_rows)
-            state.batches, state.position = state.batches + 1, position
-            state.time["read"] += arrived - started
-            state.time["tables"] += on_tables
-            state.time["dense"] += stepped - arrived - on_tables
-            state.seconds += time.perf_counter() - started
-            after_step()
+        for step, place in exchange.feed(items):
+            if step is None:
+                ended(place)
+                continue
+            arrived, on_tables = time.perf_counter(), exchange.seconds
+            loss, outputs = stepper.step(step, rate_scale)
+            done, on_tables = time.perf_counter(), exchange.seconds - on_tables
+            stepped(place, step.batch, loss, outputs)
+            spent["read"] += arrived - started
+            spent["tables"] += on_tables
+            spent["dense"] += done - arrived - on_tables
+            after_step(time.perf_counter() - started)
             started = time.perf_counter()
-
-    spent = ", ".join(f"{part} {seconds:.2f} s" for part, seconds in state.time.items())
-    ahead = f"; reading ahead took {reading.seconds:.2f} s of processor time" if threads > 1 else ""
-    log.info("%s: %s%s.", printable(title), spent, ahead)
-    if dropped := reading.tally.rows - state.scores.rows:
-        log.info("%s: drop_last left out %s.", printable(title), count(dropped, "row"))
-    return Pass(
-        runner=task.runner.name,
-        phase=task.phase.name,
-        dataset=source.name,
-        epoch=epoch,
-        training=stepper.training,
-        rows=state.scores.rows,
-        skipped_rows=reading.tally.skipped,
-        seconds=state.seconds,
-        metrics=state.scores.result(),
-        time=dict(state.time),
-        checkpoint=checkpoint,
-    )

@@ -9,28 +9,34 @@ from numpy.typing import NDArray
 
 from slotrec.checkpoint import Checkpoint, ledger_parts, restore_ledgers, restore_tables, table_parts
 from slotrec.checkpoint.format import Arrays
-from slotrec.config import Job, Optimizer
+from slotrec.config import Job, Optimizer, Runner
 from slotrec.core import CheckpointError
 from slotrec.core.wording import quote
-from slotrec.tables import Ledger, Limits, Rule, Table, group_tables
+from slotrec.tables import Ledger, Limits, Rule, group_tables
+from slotrec.tables.limits import Opener, open_tables
 from slotrec.training.blueprint import Blueprint, differences
 from slotrec.training.dense import DenseOptimizer
 
+# What `fleet_mode: pslib` means where a job does not say.
+_PSLIB_RULE, _PSLIB_LIMITS = Rule(kind="rowwiseadagrad", learning_rate=0.05), Limits(
+    admit_count=2, decay=0.98, min_score=0.1, max_unseen=30
+)  # fmt: skip
 
-def rules_of(job: Job) -> tuple[Rule, Rule]:
-    """The optimisers of the dense layers and of the tables."""
+
+def settings_of(job: Job, runner: Runner) -> tuple[tuple[Rule, Rule] | None, Limits | None]:
+    """The optimisers of the dense layers and of the tables, and what bounds the tables."""
 
     def rule(chosen: Optimizer) -> Rule:
         settings = chosen.model_dump(include={"kind", "beta1", "beta2", "epsilon", "beta", "l1", "l2"})
         return Rule(learning_rate=chosen.rate, **settings)
 
-    given = job.config.hyper_parameters
-    return rule(given.optimizer), rule(given.sparse_optimizer or given.optimizer)
-
-
-def limits_of(job: Job) -> Limits | None:
-    given = job.config.hyper_parameters.table_limits
-    return Limits(**given.model_dump(include=set(type(given).model_fields))) if given else None
+    if not runner.trains:
+        return None, None
+    given, pslib = job.config.hyper_parameters, runner.fleet_mode == "pslib"
+    dense, limits = rule(given.optimizer), _PSLIB_LIMITS if pslib else None
+    if bounds := given.table_limits:
+        limits = Limits(**bounds.model_dump(include=set(type(bounds).model_fields)))
+    return (dense, rule(given.sparse_optimizer) if given.sparse_optimizer else _PSLIB_RULE if pslib else dense), limits
 
 
 class Network:
@@ -43,32 +49,33 @@ class Network:
         seed: int,
         device: str,
         limits: Limits | None = None,
+        opener: Opener = open_tables,
     ) -> None:
         self.blueprint, self.device = blueprint, torch.device(device)
         self.dense_rule, self.table_rule = rules or (Rule(kind="sgd"), Rule(kind="sgd"))
         self.model = blueprint.build(seed).to(self.device)
         self.dense = DenseOptimizer(self.model, self.dense_rule.states, self.device)
-        groups = group_tables(self.model.tables, blueprint.schema)
-        self.tables = [Table(group, self.table_rule.states, seed) for group in groups]
-        self.ledgers = [
-            Ledger(table, limits) if limits and table.group.spec.size is None else None for table in self.tables
-        ]
+        self.tables, self.ledgers = opener(
+            group_tables(self.model.tables, blueprint.schema), self.table_rule, seed, limits
+        )
         self.updates = 0
-        self._frozen: dict[str, NDArray[np.bool_]] = {}
+        self.frozen: dict[str, NDArray[np.bool_]] = {}
 
     def freeze(self, parts: Mapping[str, NDArray[np.bool_] | None], rows: Mapping[str, int] | None = None) -> None:
         """Tables, and entries of `state_dict`: all their values, or those of a mask. `rows` default to all."""
         for table in self.tables:
-            table.freeze(parts, max(rows.get(name, 0) for name in table.group.specs) if rows else len(table))
+            table.freeze(
+                parts, max(rows.get(name, 0) for name in table.group.specs) if rows is not None else len(table)
+            )
         shapes = {name: value.shape for name, value in self.model.state_dict().items() if name in parts}
-        self._frozen = {n: np.ones(shape, bool) if (mask := parts[n]) is None else mask for n, shape in shapes.items()}
-        self.dense.freeze(self._frozen)
+        self.frozen = {n: np.ones(shape, bool) if (mask := parts[n]) is None else mask for n, shape in shapes.items()}
+        self.dense.freeze(self.frozen)
 
     def set_mode(self, training: bool) -> None:
         """A module whose buffers are frozen, as batch norm's statistics are, stays in evaluation."""
         self.model.train(training)
         for name, _ in self.model.named_buffers():
-            if name in self._frozen:
+            if name in self.frozen:
                 self.model.get_submodule(name.rpartition(".")[0]).training = False
 
     def describe(self) -> dict[str, Any]:
@@ -91,8 +98,8 @@ class Network:
         yield "optimizer", {name: value.cpu().numpy() for name, value in self.dense.states()}
         yield from table_parts(self.tables)
         yield from ledger_parts(self.bounded)
-        if self._frozen:
-            yield "frozen", self._frozen
+        if self.frozen:
+            yield "frozen", self.frozen
 
     @property
     def bounded(self) -> list[Ledger]:

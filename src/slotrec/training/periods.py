@@ -12,16 +12,16 @@ from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job
 from slotrec.core import DataError, Interrupted, Pass
 from slotrec.core.wording import printable
-from slotrec.data import Order, Source
+from slotrec.data import Source
 from slotrec.data.source import NoRowsError
 from slotrec.training.calendar import Calendar, Period
 from slotrec.training.compute import Compute
+from slotrec.training.engine import Engine
 from slotrec.training.feeds import period_files, period_root
 from slotrec.training.fit import Fit
-from slotrec.training.loop import PassState, run_pass
 from slotrec.training.network import Network
+from slotrec.training.passes import PassState
 from slotrec.training.scores import Scores
-from slotrec.training.step import Stepper
 from slotrec.training.stopping import StopRequest
 from slotrec.training.task import Task
 
@@ -31,8 +31,8 @@ log = logging.getLogger("slotrec")
 class PeriodFit(Fit):
     """A period takes the place of an epoch, and its checkpoint is named by its date."""
 
-    def __init__(self, job: Job, task: Task, network: Network, compute: Compute) -> None:
-        super().__init__(job, task, network, compute)
+    def __init__(self, job: Job, task: Task, network: Network, compute: Compute, engine: Engine) -> None:
+        super().__init__(job, task, network, compute, engine)
         assert task.runner.periods is not None
         self._periods, self._place = task.runner.periods, job.places.of("runner", task.runner.name, "periods")
         self._calendar = Calendar(self._periods, period_root(job, self._dataset))
@@ -70,11 +70,8 @@ class PeriodFit(Fit):
         return self._calendar[self.epoch].day
 
     def _score(self, period: Period, stop: StopRequest) -> Pass:
-        return run_pass(
-            self._task, self._source, Stepper(self._network, self._compute, False), Order(seed=self._job.config.seed),
-            PassState(Scores(self._network.model)), epoch=self.epoch, name=period.name,
-            after_step=lambda: self._stop_between_periods(stop),
-        )  # fmt: skip
+        plan = self._scoring(self._source, stop, lambda: self._stop_between_periods(stop))
+        return self._engine.run_pass(replace(plan, name=period.name), PassState(Scores(self._network.model)))
 
     def _wait_for(self, period: Period, stop: StopRequest) -> None:
         told: Path | None = None

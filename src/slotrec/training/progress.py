@@ -26,6 +26,7 @@ class Meter:
         self, title: str, interval: int | None, about: tuple[bool, int], bar: progress.Progress | None
     ) -> None:
         self._about = about
+        self._batch: int | None = None
         self._title, self._interval, self._bar = title, interval, bar
         self._task = bar.add_task(title, total=None, loss="") if bar else None
         self._since, self._rows, self._loss = time.perf_counter(), 0, 0.0
@@ -38,7 +39,11 @@ class Meter:
             self._bar.update(
                 self._task, completed=done, total=expected and max(expected, done), loss=f"loss {mean:.4f}"
             )
-        due = batch and batch % self._interval == 0 if self._interval else not self._bar and seconds > _QUIET_SECONDS
+        before, self._batch = batch - 1 if self._batch is None else self._batch, batch  # a cluster tells of several
+        if self._interval:
+            due = batch // self._interval > max(before, 0) // self._interval
+        else:
+            due = not self._bar and seconds > _QUIET_SECONDS
         if due:
             speed = f"{self._rows / seconds:,.0f}"
             log.info(

@@ -6,19 +6,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from slotrec.checkpoint import Checkpoint
-from slotrec.config import Job
+from slotrec.config import Job, Runner
 from slotrec.core import CheckpointError, Interrupted, Pass
+from slotrec.core.errors import LostError
 from slotrec.core.kernels import load_kernels
-from slotrec.core.wording import count, listing, quote
+from slotrec.core.wording import listing, quote
 from slotrec.data import Order
 from slotrec.training.blueprint import Blueprint
 from slotrec.training.compute import Compute
+from slotrec.training.engine import Engine
 from slotrec.training.fit import Fit
-from slotrec.training.loop import PassState, run_pass
-from slotrec.training.network import Network, limits_of, rules_of
+from slotrec.training.network import Network
+from slotrec.training.passes import PassPlan, PassState
 from slotrec.training.periods import PeriodFit
 from slotrec.training.scores import Scores
-from slotrec.training.step import Stepper
 from slotrec.training.stopping import StopRequest
 from slotrec.training.task import Task
 from slotrec.training.weights import Foreign, Tuning, take_weights
@@ -34,6 +35,7 @@ class Context:
     tasks: Sequence[Task]
     on_pass: Callable[[Pass], None]
     resources: ExitStack
+    engine: Engine = field(default_factory=Engine)
     stop: StopRequest = field(default_factory=StopRequest)
     computes: dict[str, Compute] = field(default_factory=dict)
     networks: dict[str, Network] = field(default_factory=dict)
@@ -46,8 +48,7 @@ class Context:
 
     def stop_readers(self) -> None:
         for source in (source for task in self.tasks for source in (task.source, task.validation) if source):
-            if source.converter:
-                source.converter.interrupt()
+            source.close()
 
     def stop_if_asked(self) -> None:
         if self.stop.signal:
@@ -60,8 +61,8 @@ class InstanceStage:
     def instance(self, context: Context) -> None:
         for task in context.tasks:
             context.resources.enter_context(task.shelf.held())
-            context.computes[task.phase.name] = Compute.choose(task.runner, task.phase)
         load_kernels()
+        context.computes.update(context.engine.start(context.tasks))
 
 
 class NetworkStage:
@@ -69,9 +70,8 @@ class NetworkStage:
 
     def build_network(self, context: Context) -> None:
         for task in context.tasks:
-            rules, limits = (rules_of(context.job), limits_of(context.job)) if task.runner.trains else (None, None)
-            device = context.computes[task.phase.name].device
-            context.networks[task.phase.name] = Network(task.blueprint, rules, context.job.config.seed, device, limits)
+            compute = context.computes[task.phase.name]
+            context.networks[task.phase.name] = context.engine.network(context.job, task, compute)
 
 
 class StartupStage:
@@ -82,7 +82,7 @@ class StartupStage:
             if task.runner.trains:
                 network, compute = context.networks[task.phase.name], context.computes[task.phase.name]
                 kind = PeriodFit if task.runner.periods else Fit
-                fit = context.fits[task.phase.name] = kind(context.job, task, network, compute)
+                fit = context.fits[task.phase.name] = kind(context.job, task, network, compute, context.engine)
                 if task.resumes:
                     self._resume(task, fit)
                 else:
@@ -122,8 +122,7 @@ class RunnerStage:
         for task in context.tasks:
             compute = context.computes[task.phase.name]
             if task.runner.trains:
-                model, threads = task.blueprint.choice.name, count(compute.threads, "thread")
-                log.info("Training %s on %s, %s, %s.", quote(model), compute.device, threads, compute.precision)
+                log.info("Training %s on %s.", quote(task.blueprint.choice.name), context.engine.describe(compute))
                 context.fits[task.phase.name].run(context.stop, context.report)
             else:
                 self.score(context, task)
@@ -140,12 +139,12 @@ class RunnerStage:
                     f"{checkpoint} was trained with other slots or options than the checkpoints beside it.\n"
                     "Set init_model_path to one checkpoint."
                 )
-            result = run_pass(
-                task, task.source, Stepper(network, compute, False), Order(seed=context.job.config.seed),
-                PassState(Scores(network.model)), epoch=checkpoint.epoch, after_step=context.stop_if_asked,
-                checkpoint=str(checkpoint.path),
+            plan = PassPlan(
+                task=task, source=task.source, network=network, compute=compute, epoch=checkpoint.epoch,
+                order=Order(seed=context.job.config.seed), checkpoint=str(checkpoint.path), stop=context.stop,
+                after_step=context.stop_if_asked, stop_if_asked=context.stop_if_asked,
             )  # fmt: skip
-            context.report(result)
+            context.report(context.engine.run_pass(plan, PassState(Scores(network.model))))
 
 
 class TerminalStage:
@@ -175,11 +174,19 @@ class Stages:
 def run_tasks(
     job: Job, planned: Sequence[Sequence[Task]], stages: Stages, report: Callable[[Pass], None],
     drive: Callable[[Context, Stages], None] = lambda context, stages: stages.drive(context),
+    engine_of: Callable[[Runner], Engine] = lambda runner: Engine(),
 ) -> None:  # fmt: skip
-    for tasks in planned:
-        with ExitStack() as resources:
-            context = Context(job, tasks, report, resources)
-            resources.callback(stages.terminal().terminal, context)
-            drive(context, stages)
-            if tasks is not planned[-1]:
+    for number, tasks in enumerate(planned, 1):
+        engine, stop = engine_of(tasks[0].runner), StopRequest()
+        while True:
+            context = Context(job, tasks, report, ExitStack(), engine, stop)
+            try:
+                with context.resources:
+                    context.resources.callback(stages.terminal().terminal, context)
+                    drive(context, stages)
+                break
+            except LostError as error:
                 context.stop_if_asked()
+                tasks = engine.recover(tasks, error)
+        if number < len(planned):
+            context.stop_if_asked()

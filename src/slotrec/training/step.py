@@ -5,10 +5,9 @@ of its own, and they are summed in lane order, so the timing of threads changes 
 """
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,24 +23,15 @@ from slotrec.models import MLP, Inputs, Model, Outputs
 from slotrec.models.arithmetic import Arithmetic
 from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Looked
-from slotrec.tables import Lookup, Pulled, plan_lookup, pool, spread
+from slotrec.tables import plan_lookup, pool, spread
 from slotrec.tables.lookup import check_vocabulary
 from slotrec.training.compute import Compute, Lanes, open_lanes, share
+from slotrec.training.exchange import Exchange, Prepared, Update
 from slotrec.training.network import Network
 
 _LEAST_ROWS_A_LANE = 128
 _SAMPLING, _LAYERS = 2, 3  # the random streams; the data's are 0 and 1
 _WHOLE_BATCH_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
-
-
-@dataclass(frozen=True, slots=True)
-class Prepared:
-    """A batch, sampled and deduplicated. `key` is (seed, epoch, batch number), which seeds all that is random."""
-
-    batch: Batch
-    lookups: list[Lookup]
-    key: tuple[int, int, int]
-    counts: list[NDArray[np.float32]]  # of each lookup's ids, where tables are bounded
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +45,11 @@ class _Leaf:
 
 
 class Stepper:
-    """`table_seconds` is the time that the calling thread has spent on tables."""
-
-    def __init__(self, network: Network, compute: Compute, training: bool, summed_loss: bool = False) -> None:
+    def __init__(
+        self, network: Network, compute: Compute, training: bool, summed_loss: bool = False,
+        exchange: Exchange | None = None,
+    ) -> None:  # fmt: skip
+        self.exchange = exchange or Exchange(network, training)
         self._network, self._model, self.compute = network, network.model, compute
         self.training, self._summed_loss = training, summed_loss
         on_cpu = network.device.type == "cpu"
@@ -68,7 +60,6 @@ class Stepper:
         shallow = self._fused and not any(isinstance(layer, MLP) for layer in self._model.modules())
         self._most_lanes = max(compute.threads // (2 if shallow else 1), 1) if self._row_wise else 1
         self._lanes: Lanes
-        self.table_seconds = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -95,14 +86,8 @@ class Stepper:
         network, size = self._network, len(prepared.batch)
         lanes = max(min(self._most_lanes, size // _LEAST_ROWS_A_LANE), 1)
         loss_scale = 1.0 if self._summed_loss else 1 / size
-        with self._on_tables():
-            for ledger, lookup, counts in zip(network.ledgers, prepared.lookups, prepared.counts, strict=False):
-                if ledger is not None:
-                    ledger.admit(lookup.ids, lookup.spaces, counts)
-            pulls = [
-                table.pull(lookup.ids, lookup.spaces, create=self.training and ledger is None)
-                for table, ledger, lookup in zip(network.tables, network.ledgers, prepared.lookups, strict=True)
-            ]
+        with self.exchange.timed():
+            pulls = self.exchange.pull(prepared)
         shapes = (pulled.vectors.shape if self.training else (0, 0) for pulled in pulls)
         gradients = [aligned_empty(lanes, *shape) for shape in shapes]
         if self.training:
@@ -121,36 +106,13 @@ class Stepper:
         losses, outputs = zip(*self._lanes.run(run_lane, lanes), strict=True)
         if not math.isfinite(loss := sum(losses)):
             raise TrainingError(
-                f"the loss is {loss} at batch {prepared.key[2]} of epoch {prepared.key[1]}; nothing of it was saved.\n"
+                f"the loss is {loss} at batch {prepared.key[2] % 2**32} of epoch {prepared.key[1]}; "
+                "nothing of it was saved.\n"
                 "Lower the learning rate, or scale the dense values and weights down to about 1."
             )
         if self.training:
-            self._update(pulls, gradients, lanes, loss_scale, rate_scale)
+            self.exchange.push(Update(prepared, pulls, gradients, lanes, loss_scale, rate_scale), self._lanes)
         return loss, {name: np.concatenate([np.atleast_1d(part[name]) for part in outputs]) for name in outputs[0]}
-
-    def _update(
-        self,
-        pulls: list[Pulled],
-        gradients: list[NDArray[np.float32]],
-        lanes: int,
-        loss_scale: float,
-        rate_scale: float,
-    ) -> None:
-        network = self._network
-        network.updates += 1
-        dense_rule, table_rule = (
-            replace(rule, learning_rate=rule.learning_rate * rate_scale)
-            for rule in (network.dense_rule, network.table_rule)
-        )
-
-        def update_lane(lane: int) -> None:
-            with self._on_tables(lane):
-                for table, pulled, gradient in zip(network.tables, pulls, gradients, strict=True):
-                    part = share(pulled.rows.size, lane, lanes)
-                    table.push(pulled, gradient, part, table_rule, network.updates, loss_scale)
-            network.dense.update(dense_rule, network.updates, loss_scale, lane, lanes)
-
-        self._lanes.run(update_lane, lanes)
 
     def _run_kernel(
         self, prepared: Prepared, bags: list[Bags], rows: slice, lane: int, loss_scale: float
@@ -166,7 +128,7 @@ class Stepper:
     def _run_model(
         self, prepared: Prepared, bags: list[Bags], rows: slice, lane: int, loss_scale: float
     ) -> tuple[float, Arrays]:
-        with self._on_tables(lane):
+        with self.exchange.timed(lane):
             inputs, leaves = self._inputs(prepared, bags, rows)
         with torch.set_grad_enabled(self.training):
             with self._arithmetic(prepared.key, lane).active():
@@ -179,7 +141,7 @@ class Stepper:
                 loss, [*parameters, *(leaf.tensor for leaf in leaves)], weight, allow_unused=True
             )
             self._network.dense.accept(lane, found[: len(parameters)])
-            with self._on_tables(lane):
+            with self.exchange.timed(lane):
                 for leaf, gradient in zip(leaves, found[len(parameters) :], strict=True):
                     if gradient is not None and leaf.whole:
                         leaf.bags.gradient[:, leaf.columns] += gradient.cpu().numpy()
@@ -233,13 +195,13 @@ class Stepper:
         return Inputs(prepared.batch, rows, looked, device, self._look_up), leaves
 
     def _look_up(self, name: str, ids: Tensor, slot: str | None) -> Tensor:
-        table = next(table for table in self._network.tables if name in table.group.specs)
+        number, table = next((n, table) for n, table in enumerate(self._network.tables) if name in table.group.specs)
         if slot is None and not table.group.spec.share_ids:
             raise ConfigError(f"table {quote(name)} keeps each slot's ids apart, so lookup() needs the slot's name.")
         flat = ids.cpu().numpy().astype(np.int64).ravel()
         check_vocabulary(table.group, flat)
-        pulled = table.pull(flat, np.full(flat.size, table.group.space(slot or ""), np.int32), create=False)
-        vectors = torch.from_numpy(pulled.vectors[:, table.group.columns[name]].copy())
+        found = self.exchange.look_up(number, flat, np.full(flat.size, table.group.space(slot or ""), np.int32))
+        vectors = torch.from_numpy(found[:, table.group.columns[name]].copy())
         return vectors.reshape(*ids.shape, vectors.shape[1]).to(self._network.device)
 
     def _arithmetic(self, key: tuple[int, int, int], lane: int) -> Arithmetic:
@@ -251,13 +213,6 @@ class Stepper:
             ).manual_seed(shared)
         bf16 = self.training and compute.precision == "bf16"
         return Arithmetic(bf16, compute.library == "onednn" and not bf16, own, compute.device, self._kernels)
-
-    @contextmanager
-    def _on_tables(self, lane: int = 0) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        if lane == 0:
-            self.table_seconds += time.perf_counter() - started
 
 
 def _is_row_wise(model: Model) -> bool:

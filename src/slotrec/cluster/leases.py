@@ -1,0 +1,88 @@
+"""A worker's side of the task master: taking leases, keeping them alive, and ending them."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from slotrec.cluster.master import Answer
+from slotrec.cluster.tasks import Lease, Refusal
+from slotrec.cluster.wire import Address, Link
+from slotrec.core import SlotrecError
+from slotrec.core.ahead import check_cancelled
+from slotrec.core.errors import LostError
+
+Call = Callable[..., Any]
+
+_MOST_HELD = 2  # one that is being consumed, and one that is being read
+_FIRST_WAIT, _LONGEST_WAIT = 0.005, 0.25
+
+
+class Redial:
+    """Calls a master, which may be away for `seconds` at a time. A call may thus arrive twice."""
+
+    def __init__(self, address: Address, token: str, peer: str, seconds: float) -> None:
+        self._settings, self._seconds = ("the master", address, token, peer, max(seconds, 10)), seconds
+        self._lock, self._link = threading.Lock(), list[Link]()
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        deadline = time.monotonic() + self._seconds
+        while True:
+            with self._lock:
+                try:
+                    self._link = self._link or [Link(*self._settings)]
+                    return self._link[0].call(method, *arguments)
+                except LostError:
+                    self.close()
+                    if time.monotonic() >= deadline:
+                        raise
+            check_cancelled()
+            time.sleep(_LONGEST_WAIT)
+
+    def close(self) -> None:
+        while self._link:
+            self._link.pop().close()
+
+
+class Leases:
+    """One thread may `take` while another ends what was taken. `close` hands back all that is still held."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._held, self._closed = call, set[Lease](), threading.Event()
+        self._heart: threading.Thread | None = None
+
+    def take(self, pass_number: int, only: int | None = None) -> Answer:
+        """Waits until there is a task, or the pass is over or broken."""
+        wait = _FIRST_WAIT
+        while True:
+            if len(self._held) < _MOST_HELD:
+                answer: Answer = self._call("lease", pass_number, only)
+                if isinstance(answer.granted, Lease):
+                    self._held.add(answer.granted)
+                    self._keep_alive(answer.timeout)
+                if answer.granted != Refusal.WAIT:
+                    return answer
+                wait = min(wait * 1.2, _LONGEST_WAIT)
+            check_cancelled()
+            time.sleep(wait)
+
+    def end(self, how: str, lease: Lease, detail: Any = None) -> None:
+        """`how` is "finish" or "release", with a result, or "fail", with a reason."""
+        self._call(how, lease, detail)
+        self._held.discard(lease)
+
+    def close(self) -> None:
+        self._closed.set()
+        for lease in list(self._held):
+            self.end("release", lease)
+
+    def _keep_alive(self, timeout: float) -> None:
+        def beat() -> None:
+            while not self._closed.wait(timeout / 4):
+                with suppress(SlotrecError):  # the next call of the worker's own will tell
+                    self._call("renew", list(self._held))
+
+        if self._heart is None:
+            self._heart = threading.Thread(target=beat, name="slotrec-heartbeat", daemon=True)
+            self._heart.start()

@@ -1,0 +1,169 @@
+"""A table server: one shard of each table, and one span of the dense parameters. It needs no torch."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.cluster.barrier import Barrier
+from slotrec.cluster.gradients import Floats, Gradients, Keyed, blend, merge, summed
+from slotrec.core.kernels import load_kernels
+from slotrec.tables import Ledger, Limits, Pulled, Rule, Table, TableGroup, update_flat
+from slotrec.tables.index import HEADER
+from slotrec.tables.limits import Opened, open_tables
+
+_NONE = np.zeros((1, 0), np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """What holds for the workers and servers of a pass until it ends or is paused.
+
+    lock_step: the workers whose gradients make each update together, if any do.
+    pause_after: the batches after which workers are told to stop.
+    """
+
+    phase: str = ""
+    training: bool = False
+    dense_rule: Rule = field(default_factory=Rule)
+    table_rule: Rule = field(default_factory=Rule)
+    updates: int = 0
+    summed_loss: bool = False
+    workers: int = 1
+    lock_step: tuple[str, ...] = ()
+    pause_after: int | None = None
+
+
+class TableServer:
+    """One call at a time works on the rows, so a server computes on one core."""
+
+    CALLS: ClassVar[frozenset[str]] = frozenset({
+        "open", "on_table", "on_ledger", "begin", "pause", "end", "pull", "push", "fetch", "exchange", "join", "meet",
+        "leave",
+    })  # fmt: skip
+
+    def __init__(self) -> None:
+        load_kernels()
+        self._lock, self._phases = threading.Lock(), dict[str, Opened]()
+        self.begin("", Terms(), _NONE, None)
+
+    def gone(self, peer: str) -> None:
+        """It is for the driver to say that a worker is lost."""
+
+    # The driver's calls.
+
+    def open(self, peer: str, phase: str, groups: Sequence[TableGroup], rule: Rule, seed: int, limits: Limits) -> None:
+        self._phases[phase] = open_tables(groups, rule, seed, limits)
+
+    def on_table(self, peer: str, phase: str, number: int, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            return getattr(self._phases[phase][0][number], method)(*arguments)
+
+    def on_ledger(self, peer: str, phase: str, number: int, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            return getattr(self._phases[phase][1][number], method)(*arguments)
+
+    def begin(self, peer: str, terms: Terms, dense: Floats, frozen: NDArray[np.bool_] | None) -> None:
+        """`dense` is [1 + states, span]."""
+        with self._lock:
+            self._terms, self._dense, self._barrier = terms, np.array(dense, order="C"), Barrier(terms.lock_step)
+            self._tables, self._ledgers = self._phases.get(terms.phase, ([], []))
+            self._frozen = None if frozen is None else (frozen, self._dense[0].copy())
+            self._updates, self._batches, self._rows, self._paused = terms.updates, 0, 0, False
+
+    def pause(self, peer: str) -> None:
+        self._paused = True
+
+    def end(self, peer: str) -> tuple[Floats, int, int]:
+        """The dense values, the updates of all time, and the rows that were trained on since `begin`."""
+        with self._lock:
+            return self._dense.copy(), self._updates, self._rows
+
+    # The workers' calls.
+
+    def pull(self, peer: str, keys: list[Keyed], create: bool, dense: bool) -> tuple[list[Floats], Floats | None]:
+        """Weights. To `create` is to train; the keys' values are then their counts, where a table is bounded."""
+        if create and any(ledger is not None for ledger in self._ledgers):
+            self._barrier.meet(peer, keys, self._admit) if self._terms.lock_step else self._admit([keys])
+        with self._lock:
+            found = []
+            for table, ledger, (ids, spaces, _) in zip(self._tables, self._ledgers, keys, strict=True):
+                vectors = table.pull(ids, spaces, create=create and ledger is None).vectors
+                found.append(np.ascontiguousarray(vectors[:, : table.group.width]))
+            return found, self._dense[0].copy() if dense else None
+
+    def push(self, peer: str, gradients: Gradients) -> bool:
+        """Whether to stop. In lock step it returns once all workers' gradients are applied, and tells all the same."""
+        return self._barrier.meet(peer, gradients, self._apply) if self._terms.lock_step else self._apply([gradients])
+
+    def join(self, peer: str) -> None:
+        self._barrier.join(peer)
+
+    def meet(self, peer: str) -> None:
+        self._barrier.meet(peer)
+
+    def leave(self, peer: str, worker: str | None = None) -> None:
+        self._barrier.leave(worker or peer)
+
+    def fetch(self, peer: str, keys: list[Keyed]) -> list[tuple[NDArray[np.bool_], Floats, NDArray[np.bool_]]]:
+        """For each table: which keys have a row; those rows, with their optimiser states; and which are frozen."""
+        self._admit([keys])
+        with self._lock:
+            found = []
+            for table, ledger, (ids, spaces, _) in zip(self._tables, self._ledgers, keys, strict=True):
+                rows = table.find(ids, spaces, create=ledger is None)
+                there = rows[rows >= 0]
+                values = np.ascontiguousarray(table.rows.array.take(there, axis=0)[:, HEADER:])
+                found.append((rows >= 0, values, there < table.frozen_rows))
+            return found
+
+    def exchange(self, peer: str, changes: Gradients, prints: list[NDArray[np.int32]]) -> tuple[Floats, bool]:
+        """Take in a worker's differences, whose last `prints` are the dense ones'. Gives the dense values."""
+        terms = self._terms
+        with self._lock:
+            for table, (ids, spaces, change), own in zip(self._tables, changes.tables, prints, strict=False):
+                rows = table.find(ids, spaces, create=False)
+                if not (kept := rows >= 0).all():  # evicted since they were fetched
+                    rows, change, own = rows[kept], change[kept], own[kept]
+                values = table.rows.array.take(rows, axis=0)
+                blend(values[:, HEADER:], change, own, table.group.width, terms.table_rule.kind, terms.workers)
+                table.rows.array[rows] = values
+            if changes.batches:
+                flat, width = self._dense.reshape(1, -1), self._dense.shape[1]
+                blend(flat, changes.dense, prints[-1], width, terms.dense_rule.kind, terms.workers)
+            self._updates += changes.batches
+            return self._dense.copy(), self._count(changes)
+
+    def _admit(self, parts: list[list[Keyed]]) -> None:
+        with self._lock:
+            for ledger, own in zip(self._ledgers, zip(*parts, strict=True), strict=True):
+                if isinstance(ledger, Ledger):
+                    ledger.admit(*summed(own, [1.0] * len(own)))
+
+    def _apply(self, parts: list[Gradients]) -> bool:
+        terms = self._terms
+        merged = merge(parts, terms.summed_loss, pad=True)
+        loss_scale = 1.0 if terms.summed_loss else 1 / merged.rows
+        with self._lock:
+            self._updates += 1
+            for table, keyed in zip(self._tables, merged.tables, strict=True):
+                _push(table, keyed, terms.table_rule, self._updates, loss_scale)
+            whole = slice(0, self._dense.shape[1])
+            update_flat(terms.dense_rule, self._updates, loss_scale, self._dense, merged.dense[None], whole)
+            if self._frozen:
+                np.copyto(self._dense[0], self._frozen[1], where=self._frozen[0])
+            return self._count(merged)
+
+    def _count(self, applied: Gradients) -> bool:
+        self._batches, self._rows = self._batches + applied.batches, self._rows + applied.rows
+        return self._paused or (self._terms.pause_after is not None and self._batches >= self._terms.pause_after)
+
+
+def _push(table: Table, gradients: Keyed, rule: Rule, step: int, loss_scale: float) -> None:
+    """By key, since rows may have moved since they were pulled."""
+    ids, spaces, values = gradients
+    found = Pulled(values, table.find(ids, spaces, create=False))
+    table.push(found, values[None], slice(0, ids.size), rule, step, loss_scale)

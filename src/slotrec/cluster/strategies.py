@@ -1,0 +1,209 @@
+"""How a worker's steps meet the servers: scoring, and `sync`, `async` and `half_async` training."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from slotrec.cluster.gradients import Floats, Gradients, Keyed, merge
+from slotrec.cluster.server import Terms
+from slotrec.cluster.wire import Link
+from slotrec.core.kernels import aligned_empty
+from slotrec.core.simd import LANES, padded
+from slotrec.tables import Pulled
+from slotrec.tables.routing import add_rows, route
+from slotrec.training.compute import Lanes, share
+from slotrec.training.exchange import Exchange, Prepared, Update
+from slotrec.training.network import Network
+
+T = TypeVar("T")
+Routes = list[list[NDArray[np.int32]]]  # for each table and server, the places of its keys
+
+NO_VALUES = np.zeros((0, 0), np.float32)
+
+_NO_ROWS = np.zeros(0, np.int32)
+_NO_KEYS = Keyed(np.zeros(0, np.int64), _NO_ROWS, NO_VALUES)
+
+
+def dense_spans(size: int, servers: int) -> list[slice]:
+    return [share(size, server, servers, LANES) for server in range(servers)]
+
+
+def by_server(tables: Sequence[Keyed], servers: int) -> tuple[Routes, list[list[Keyed]]]:
+    routes = [route(keyed.ids, keyed.spaces, servers) for keyed in tables]
+    if servers == 1:
+        return routes, [list(tables)]
+    return routes, [
+        [
+            Keyed(ids[own], spaces[own], values.take(own, axis=0) if len(values) else values)
+            for (ids, spaces, values), own in zip(tables, (places[server] for places in routes), strict=True)
+        ]
+        for server in range(servers)
+    ]
+
+
+class Remote(Exchange):
+    """By itself it scores. `paused` is the first server's word that this worker is to stop."""
+
+    looks_ahead = True  # asks for the next batch's rows before this one's step
+
+    def __init__(self, network: Network, servers: Sequence[Link], terms: Terms) -> None:
+        super().__init__(network, terms.training)
+        self.servers, self.terms, self.paused = servers, terms, False
+        self.spans = dense_spans(network.dense.values.shape[1], len(servers))
+        self._requests: deque[tuple[Routes, list[list[Keyed]], list[Future[Any]]]] = deque()
+        self._pulled: tuple[Routes, list[list[Keyed]]] = [], []
+
+    def feed(self, items: Iterator[tuple[Prepared | None, T]]) -> Iterator[tuple[Prepared | None, T]]:
+        """It never looks past the end of a lot, since the next may come only once this one is acknowledged."""
+        item = next(items, None)
+        while item is not None:
+            following = None
+            if self.looks_ahead and item[0] is not None:
+                if not self._requests:
+                    self._request(item[0])
+                if not self.paused and (following := next(items, None)) and following[0] is not None:
+                    self._request(following[0])
+            yield item
+            item = following or (None if self.paused else next(items, None))
+
+    def settle(self) -> None:
+        """Returns once the servers have all that this worker has learnt."""
+
+    def finish(self) -> None:
+        """It takes no more steps under these terms."""
+        self.settle()
+
+    def wants_dense(self) -> bool:
+        return self.training
+
+    def pull(self, prepared: Prepared) -> list[Pulled]:
+        if not self._requests:
+            self._request(prepared)
+        routes, keys, futures = self._requests.popleft()
+        self._pulled, replies = (routes, keys), [future.result() for future in futures]
+        for span, (_, dense) in zip(self.spans, replies, strict=True):
+            if dense is not None:
+                self.network.dense.values[0, span].copy_(torch.from_numpy(dense))
+        return [
+            Pulled(self._assembled(table, places, [reply[0][table] for reply in replies]), _NO_ROWS)
+            for table, places in enumerate(routes)
+        ]
+
+    def look_up(self, table: int, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> Floats:
+        wanted = [Keyed(ids, spaces, NO_VALUES) if n == table else _NO_KEYS for n in range(len(self.network.tables))]
+        routes, keys = by_server(wanted, len(self.servers))
+        futures = [server.submit("pull", own, False, False) for server, own in zip(self.servers, keys, strict=True)]
+        return self._assembled(table, routes[table], [future.result()[0][table] for future in futures])
+
+    def keys_of(self, prepared: Prepared) -> list[Keyed]:
+        counts = prepared.counts or [NO_VALUES] * len(prepared.lookups)
+        return [Keyed(lookup.ids, lookup.spaces, own) for lookup, own in zip(prepared.lookups, counts, strict=True)]
+
+    def gradients(self, update: Update, dense: Floats | None = None) -> list[Gradients]:
+        """Each server's share of those of the step that was pulled for last."""
+        routes, keys = self._pulled
+        dense = self.network.dense.gradient(update.lanes).cpu().numpy() if dense is None else dense
+        shares = []
+        for server, span in enumerate(self.spans):
+            tables = []
+            for table, lanes, places, own in zip(
+                self.network.tables, update.gradients, routes, keys[server], strict=True
+            ):
+                values = np.zeros((own.ids.size, table.group.width), np.float32)
+                for lane in lanes:
+                    add_rows(values, None, lane, places[server])
+                tables.append(own._replace(values=values))
+            shares.append(Gradients(len(update.prepared.batch), 1, tables, dense[span]))
+        return shares
+
+    def send(self, shares: Sequence[Gradients]) -> list[Future[bool]]:
+        return [server.submit("push", own) for server, own in zip(self.servers, shares, strict=True)]
+
+    def wait(self, pushes: Sequence[Future[bool]]) -> None:
+        self.paused |= next(iter([push.result() for push in pushes]))
+
+    def _request(self, prepared: Prepared) -> None:
+        (routes, keys), dense = by_server(self.keys_of(prepared), len(self.servers)), self.wants_dense()
+        futures = [link.submit("pull", own, self.training, dense) for link, own in zip(self.servers, keys, strict=True)]
+        self._requests.append((routes, keys, futures))
+
+    def _assembled(self, table: int, places: Sequence[NDArray[np.int32]], parts: Sequence[Floats]) -> Floats:
+        vectors = aligned_empty(sum(map(len, parts)), padded(self.network.tables[table].group.width))
+        vectors[:] = 0
+        for own, part in zip(places, parts, strict=True):
+            add_rows(vectors, own, part)
+        return vectors
+
+
+class Sync(Remote):
+    """Each update is of one batch from every worker that still has any."""
+
+    looks_ahead = False
+
+    def push(self, update: Update, threads: Lanes) -> None:
+        with self.timed():
+            self.wait(self.send(self.gradients(update)))
+
+    def finish(self) -> None:
+        for future in [server.submit("leave") for server in self.servers]:
+            future.result()
+
+
+class Async(Remote):
+    """Nobody waits for another worker, and a step's rows lack even this worker's own last update."""
+
+    def __init__(self, network: Network, servers: Sequence[Link], terms: Terms) -> None:
+        super().__init__(network, servers, terms)
+        self._under_way: list[Future[bool]] = []
+
+    def push(self, update: Update, threads: Lanes) -> None:
+        with self.timed():
+            shares = self.gradients(update)
+            self.settle()
+            self._under_way = self.send(shares)
+
+    def settle(self) -> None:
+        if self._under_way:
+            self.wait(self._under_way)
+            self._under_way = []
+
+
+class HalfAsync(Remote):
+    """A round is `steps` steps, whose gradients make one update. The workers that have a lot meet after each."""
+
+    looks_ahead = False
+
+    def __init__(self, network: Network, servers: Sequence[Link], terms: Terms, steps: int) -> None:
+        super().__init__(network, servers, terms)
+        self._steps, self._held, self._joined = steps, list[list[Gradients]](), False
+
+    def wants_dense(self) -> bool:
+        return not self._held
+
+    def pull(self, prepared: Prepared) -> list[Pulled]:
+        if not self._joined:
+            self._joined = True
+            self.servers[0].submit("join")
+        return super().pull(prepared)
+
+    def push(self, update: Update, threads: Lanes) -> None:
+        with self.timed():
+            self._held.append(self.gradients(update))
+            if len(self._held) == self._steps:
+                self._flush()
+                self.servers[0].call("meet")
+
+    def settle(self) -> None:
+        self._flush()
+        self._joined = False
+        self.servers[0].call("leave")
+
+    def _flush(self) -> None:
+        if self._held:
+            self.wait(self.send([merge(parts, self.terms.summed_loss) for parts in zip(*self._held, strict=True)]))
+            self._held = []

@@ -1,0 +1,26 @@
+"""The one reader that needs the cluster's code, which it imports when it is called."""
+
+from functools import partial
+from typing import Literal
+
+from slotrec.core.arguments import at_least
+from slotrec.reader.base import Reader
+from slotrec.reader.creator import Paths, expand
+from slotrec.recordio import read_pickles
+
+
+def cloud_reader(
+    paths: Paths, master: str | None = None, timeout_sec: float = 30, buf_size: int = 64, *,
+    encoding: Literal["latin1", "bytes"] = "latin1", trusted: bool = False,
+) -> Reader:  # fmt: skip
+    """The unpickled records of the tasks that this process is given. Each call of the reader is the next pass.
+
+    master: HOST:PORT; else MASTER_SERVICE_HOST; else this process has a master of its own.
+    timeout_sec: how long the master may be out of reach.
+    """
+    from slotrec.cluster.cloud import CloudReader
+
+    if not timeout_sec >= 0:
+        raise ValueError(f"timeout_sec must be 0 or more, not {timeout_sec}.")
+    read = partial(read_pickles, encoding=encoding, trusted=trusted)
+    return CloudReader(expand(paths), master, timeout_sec, at_least(0, buf_size=buf_size), read)

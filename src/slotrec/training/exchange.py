@@ -1,0 +1,85 @@
+"""Where a step's rows come from and where its gradients go: here, a network's own tables and optimisers."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Batch
+from slotrec.tables import Lookup, Pulled
+from slotrec.training.compute import Lanes, share
+from slotrec.training.network import Network
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A batch, sampled and deduplicated. `key` is (seed, epoch, batch number), which seeds all that is random."""
+
+    batch: Batch
+    lookups: list[Lookup]
+    key: tuple[int, int, int]
+    counts: list[NDArray[np.float32]]  # of each lookup's ids, where tables are bounded
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """`gradients` are [lanes, rows, width] for each table. The dense ones lie in the network's optimiser."""
+
+    prepared: Prepared
+    pulls: list[Pulled]
+    gradients: list[NDArray[np.float32]]
+    lanes: int
+    loss_scale: float
+    rate_scale: float
+
+
+class Exchange:
+    """`seconds` is the time that the stepping thread has spent on tables."""
+
+    def __init__(self, network: Network, training: bool) -> None:
+        self.network, self.training, self.seconds = network, training, 0.0
+
+    def feed(self, items: Iterator[tuple[Prepared | None, T]]) -> Iterator[tuple[Prepared | None, T]]:
+        """The steps to take, with None where a lot ends. One that talks to servers may look ahead, or stop short."""
+        return items
+
+    def pull(self, prepared: Prepared) -> list[Pulled]:
+        network = self.network
+        for ledger, lookup, counts in zip(network.ledgers, prepared.lookups, prepared.counts, strict=False):
+            if ledger is not None:
+                ledger.admit(lookup.ids, lookup.spaces, counts)
+        return [
+            table.pull(lookup.ids, lookup.spaces, create=self.training and ledger is None)
+            for table, ledger, lookup in zip(network.tables, network.ledgers, prepared.lookups, strict=True)
+        ]
+
+    def look_up(self, table: int, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]:
+        """Weights that a model asks for within a step, on any lane. They get no gradient."""
+        return self.network.tables[table].pull(ids, spaces, create=False).vectors
+
+    def push(self, update: Update, threads: Lanes) -> None:
+        network, lanes = self.network, update.lanes
+        network.updates += 1
+        dense_rule, table_rule = (rule.scaled(update.rate_scale) for rule in (network.dense_rule, network.table_rule))
+
+        def update_lane(lane: int) -> None:
+            with self.timed(lane):
+                for table, pulled, gradient in zip(network.tables, update.pulls, update.gradients, strict=True):
+                    part = share(pulled.rows.size, lane, lanes)
+                    table.push(pulled, gradient, part, table_rule, network.updates, update.loss_scale)
+            network.dense.update(dense_rule, network.updates, update.loss_scale, lane, lanes)
+
+        threads.run(update_lane, lanes)
+
+    @contextmanager
+    def timed(self, lane: int = 0) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if lane == 0:
+            self.seconds += time.perf_counter() - started
