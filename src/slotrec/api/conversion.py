@@ -1,12 +1,12 @@
 """Converting a job's datasets to RecordIO."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from slotrec.api.jobs import open_feeds
 from slotrec.api.models import NotBuiltInError, model_chooser
@@ -65,7 +65,7 @@ def convert_job(
                 try:
                     target.parent.mkdir(parents=True, exist_ok=True)
                     if target.suffix.lower() != ".recordio":
-                        shutil.copyfile(files[0].path, target)
+                        target.write_bytes(files[0].path.read_bytes())
                         continue
                 except OSError as error:
                     raise DataError(f"{printable(str(target))}: cannot be written: {error.strerror}.") from None
@@ -95,10 +95,10 @@ def _targets(job: Job, dataset: Dataset, source: Source, path: Path) -> dict[Pat
     """With periods, a file for each dated folder, and then a copy of each done_file."""
     if not (periods := periods_of(job, dataset)):
         return {path: source.files}
-    root = period_root(job, dataset)
-    files = list_files([str(day) for day in sorted(root.glob("[0-9]" * 8))], dataset.name, may_be_empty=True)
+    root: Any = period_root(job, dataset)
+    files = list_files([str(day) for day in sorted(root.glob("[0-9]" * 8), key=str)], dataset.name, may_be_empty=True)
     marks = [file for file in files if file.path.name == periods.done_file]
-    data = sorted((file for file in files if file.size and file not in marks), key=lambda file: file.path.parent)
+    data = sorted((file for file in files if file.size and file not in marks), key=lambda file: str(file.path.parent))
     targets: dict[Path, Sequence[DataFile]] = {
         path / folder.relative_to(root) / "part.recordio": list(own)
         for folder, own in groupby(data, lambda file: file.path.parent)

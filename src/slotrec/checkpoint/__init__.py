@@ -1,6 +1,7 @@
 """The stored format, and the folders that a run keeps its checkpoints in."""
 
 from slotrec.checkpoint.format import FORMAT_VERSION, Checkpoint, is_checkpoint
+from slotrec.checkpoint.remote_shelf import RemoteShelf
 from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints
 from slotrec.checkpoint.tables import ledger_parts, restore_ledgers, restore_tables, table_parts
 
@@ -8,6 +9,7 @@ __all__ = [
     "BEST",
     "FORMAT_VERSION",
     "Checkpoint",
+    "RemoteShelf",
     "Shelf",
     "find_checkpoints",
     "is_checkpoint",

@@ -13,6 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from slotrec.core import CheckpointError, TrainingError
+from slotrec.core.remote import AnyPath, RemotePath, is_file, size_of
 from slotrec.core.version import __version__
 from slotrec.core.wording import printable, quote
 
@@ -23,17 +24,17 @@ Arrays = Mapping[str, NDArray[Any]]
 Parts = Iterable[tuple[str, Arrays]]
 
 _FORMAT = "slotrec-checkpoint"
-_SUFFIX = ".safetensors"
+SUFFIX = ".safetensors"
 _LARGEST_MANIFEST = 64 << 20
 
 
-def is_checkpoint(path: Path) -> bool:
-    return os.path.isfile(path / MANIFEST)  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+def is_checkpoint(path: AnyPath) -> bool:
+    return is_file(path / MANIFEST)
 
 
-def write_checkpoint(folder: Path, about: Mapping[str, Any], parts: Parts) -> None:
-    """Fill an empty folder. `parts` is consumed one at a time, so only one is ever in memory."""
-    files = {}
+def write_checkpoint(folder: AnyPath, about: Mapping[str, Any], parts: Parts, tag: str | None = None) -> list[str]:
+    """Returns its files' names, which have `tag` in them if there is one. Only one of `parts` is ever in memory."""
+    files: dict[str, dict[str, Any]] = {}
     for name, arrays in parts:
         for key, array in arrays.items():
             if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -42,17 +43,23 @@ def write_checkpoint(folder: Path, about: Mapping[str, Any], parts: Parts) -> No
                     "Lower the learning rate, or scale down the dense values."
                 )
         data = safetensors.numpy.save({key: np.asarray(array, order="C") for key, array in arrays.items()})
-        _write(folder / (name + _SUFFIX), data)
-        files[name + _SUFFIX] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        entry = files[name + SUFFIX] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        entry |= {"stored_as": f"{name}.{tag}{SUFFIX}"} if tag else {}
+        _write(folder / entry.get("stored_as", name + SUFFIX), data)
     manifest = {"format": _FORMAT, "version": FORMAT_VERSION, "written_by": __version__, **about, "files": files}
     manifest = json.loads(json.dumps(manifest))
-    _write(folder / f".{MANIFEST}", json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1).encode())
-    (folder / f".{MANIFEST}").rename(folder / MANIFEST)
-    sync_folder(folder)
+    data = json.dumps({**manifest, "sha256": _digest(manifest)}, indent=1).encode()
+    if isinstance(folder, RemotePath):
+        _write(folder / MANIFEST, data)
+    else:
+        _write(folder / f".{MANIFEST}", data)
+        (folder / f".{MANIFEST}").rename(folder / MANIFEST)
+        sync_folder(folder)
+    return [entry.get("stored_as", name) for name, entry in files.items()]
 
 
-def sync_folder(folder: Path) -> None:
-    if os.name == "posix":
+def sync_folder(folder: AnyPath) -> None:
+    if os.name == "posix" and isinstance(folder, Path):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -60,7 +67,9 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: AnyPath, data: bytes) -> None:
+    if isinstance(path, RemotePath):
+        return path.write_bytes(data)
     with path.open("wb") as file:
         file.write(data)
         file.flush()
@@ -75,14 +84,14 @@ def _digest(manifest: Mapping[str, Any]) -> str:
 class Checkpoint:
     """A checkpoint whose manifest is whole and whose files have their sizes. Checksums are checked on reading."""
 
-    path: Path
+    path: AnyPath
     manifest: dict[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: AnyPath) -> Self:
         try:
             with (path / MANIFEST).open("rb") as file:
-                manifest = json.loads(file.read(_LARGEST_MANIFEST))
+                manifest = json.loads(file.read(min(size_of(path / MANIFEST), _LARGEST_MANIFEST)))
         except OSError as error:
             raise _damaged(path, f"{MANIFEST} cannot be read ({error.strerror})") from None
         except (ValueError, RecursionError):
@@ -96,10 +105,10 @@ class Checkpoint:
             )
         if manifest.pop("sha256", None) != _digest(manifest):
             raise _damaged(path, f"{MANIFEST} does not match its checksum")
-        for name, about in manifest["files"].items():
-            if Path(name).name != name or not (path / name).is_file():
+        for part, about in manifest["files"].items():
+            if Path(name := about.get("stored_as", part)).name != name or not is_file(path / name):
                 raise _damaged(path, f"{printable(name)} is missing")
-            if (size := (path / name).stat().st_size) != about["bytes"]:
+            if (size := size_of(path / name)) != about["bytes"]:
                 raise _damaged(path, f"{printable(name)} has {size:,} bytes instead of {about['bytes']:,}")
         return cls(path, manifest)
 
@@ -109,7 +118,7 @@ class Checkpoint:
 
     @property
     def parts(self) -> list[str]:
-        return [name.removesuffix(_SUFFIX) for name in self.manifest["files"]]
+        return [name.removesuffix(SUFFIX) for name in self.manifest["files"]]
 
     def verify(self) -> None:
         for part in self.parts:
@@ -119,12 +128,13 @@ class Checkpoint:
         return safetensors.numpy.load(self._bytes(part))
 
     def _bytes(self, part: str) -> bytes:
-        name = part + _SUFFIX
+        about = self.manifest["files"][part + SUFFIX]
+        name = about.get("stored_as", part + SUFFIX)
         try:
             data = (self.path / name).read_bytes()
         except OSError as error:
             raise _damaged(self.path, f"{printable(name)} cannot be read ({error.strerror})") from None
-        if hashlib.sha256(data).hexdigest() != self.manifest["files"][name]["sha256"]:
+        if hashlib.sha256(data).hexdigest() != about["sha256"]:
             raise _damaged(self.path, f"{printable(name)} does not match its checksum")
         return data
 
@@ -136,7 +146,7 @@ class UnknownVersionError(CheckpointError):
     """Not damage: resuming must not fall back past it."""
 
 
-def _damaged(path: Path, problem: str) -> CheckpointError:
+def _damaged(path: AnyPath, problem: str) -> CheckpointError:
     return CheckpointError(
         f"{printable(str(path))}: not a complete slotrec checkpoint: {problem}.\nCopy it again, or use another one."
     )

@@ -20,6 +20,7 @@ from slotrec.checkpoint.format import (
     write_checkpoint,
 )
 from slotrec.core import CheckpointError, TrainingError
+from slotrec.core.remote import AnyPath, RemotePath, exists, is_dir
 from slotrec.core.wording import count, printable
 
 log = logging.getLogger("slotrec")
@@ -34,20 +35,21 @@ _SAVING, _REPLACED = ".saving-", ".replaced-"
 _NEW_RUN = ".new-run"  # while this file exists, the checkpoints beside it are an earlier run's
 
 
-def _natural(path: Path) -> list[tuple[int, int, str]]:
+def _natural(path: AnyPath) -> list[tuple[int, int, str]]:
     return [(0, int(p), "") if p.isdecimal() else (1, 0, p) for p in re.findall(r"[0-9]+|[^0-9]+", path.name)]
 
 
-def _folders(folder: Path | None, *names: re.Pattern[str]) -> list[Path]:
-    if folder is None or not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+def _folders(folder: AnyPath | None, *names: re.Pattern[str]) -> list[AnyPath]:
+    if folder is None or not is_dir(folder):
         return []
-    found = (path for path in folder.iterdir() if path.is_dir() and any(name.fullmatch(path.name) for name in names))
-    return sorted(found, key=_natural)
+    found = (path for path in folder.iterdir() if any(name.fullmatch(path.name) for name in names))
+    # Where folders cannot be renamed, one without a manifest is a save that never ended.
+    return sorted(filter(is_checkpoint if isinstance(folder, RemotePath) else is_dir, found), key=_natural)
 
 
-def find_checkpoints(path: Path) -> list[Path]:
+def find_checkpoints(path: AnyPath) -> list[AnyPath]:
     """`path` if it is a checkpoint; otherwise those directly inside it, in numeric order, damaged ones included."""
-    if is_checkpoint(path) or (os.path.isdir(path) and any(path.glob("*.safetensors"))):  # noqa: PTH112
+    if is_checkpoint(path) or (is_dir(path) and any(path.glob("*.safetensors"))):
         return [path]
     named = _folders(path, _EPOCH_NAME, _STEP_NAME)
     return sorted({*named, *filter(is_checkpoint, _folders(path, re.compile(r"[^.].*")))}, key=_natural)
@@ -56,32 +58,32 @@ def find_checkpoints(path: Path) -> list[Path]:
 class Shelf:
     """Epoch checkpoints and the best one lie in `epochs`, those from within an epoch in `steps`."""
 
-    def __init__(self, epochs: Path | None, steps: Path | None) -> None:
+    def __init__(self, epochs: AnyPath | None, steps: AnyPath | None) -> None:
         self.epochs = epochs
         self.steps = steps or (epochs / STEPS if epochs else None)
         self.folder = self.epochs or self.steps
-        self._earlier: list[Path] = []
+        self._earlier: list[AnyPath] = []
         self._may_withdraw = False
 
     def __bool__(self) -> bool:
         return self.folder is not None
 
     @property
-    def folders(self) -> set[Path]:
+    def folders(self) -> set[AnyPath]:
         return {folder.resolve() for folder in (self.epochs, self.steps) if folder}
 
-    def epoch_path(self, epoch: int | str) -> Path | None:
+    def epoch_path(self, epoch: int | str) -> AnyPath | None:
         return self.epochs / str(epoch) if self.epochs else None
 
-    def step_path(self, epoch: int, batch: int) -> Path | None:
+    def step_path(self, epoch: int, batch: int) -> AnyPath | None:
         return self.steps / f"epoch_{epoch}_batch_{batch}" if self.steps else None
 
-    def contents(self) -> list[Path]:
+    def contents(self) -> list[AnyPath]:
         return _folders(self.epochs, _EPOCH_NAME) + _folders(self.steps, _STEP_NAME)
 
     def started(self) -> int | None:
         """When the latest run here began. None if it saved nothing, and 0 if all that it saved is damaged."""
-        if self.folder is None or os.path.exists(self.folder / _NEW_RUN):  # noqa: PTH110
+        if self.folder is None or exists(self.folder / _NEW_RUN):
             return None
         replaced = re.compile(rf"\{_REPLACED}.*")
         paths = self.contents() + _folders(self.epochs, replaced) + _folders(self.steps, replaced)
@@ -99,9 +101,7 @@ class Shelf:
         with ExitStack() as stack:
             if self.folder is not None:
                 try:
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    _lock(stack.enter_context((self.folder / ".lock").open("w")).fileno(), self.folder)
-                    self._clear_up()
+                    stack.enter_context(self._claimed(self.folder))
                     stack.callback(self._withdraw, self.folder / _NEW_RUN)
                 except OSError as error:
                     raise CheckpointError(
@@ -137,8 +137,37 @@ class Shelf:
                 printable(str(self.folder)), count(len(self._earlier), "checkpoint"), EARLIER,
             )  # fmt: skip
 
-    def save(self, path: Path, about: Mapping[str, Any], parts: Parts) -> None:
+    def save(self, path: AnyPath, about: Mapping[str, Any], parts: Parts) -> None:
         """`path` appears whole or not at all, and nothing is given up until its replacement is on disk."""
+        try:
+            self._store(path, about, parts)
+        except OSError as error:
+            raise TrainingError(
+                f"{printable(str(path))}: the checkpoint could not be saved: {error.strerror}.\n"
+                "The earlier checkpoints are whole. Make room or mend the folder, then run again with --resume."
+            ) from None
+
+    def prune(self, keep: int, newest: AnyPath) -> None:
+        """Delete all but `keep` of the step checkpoints, or of the numbered ones, up to `newest`."""
+        alike = _folders(newest.parent, _STEP_NAME if _STEP_NAME.fullmatch(newest.name) else re.compile("[0-9]+"))
+        for path in [path for path in alike if _natural(path) <= _natural(newest)][:-keep]:
+            self._remove(path)
+
+    @contextmanager
+    def _claimed(self, folder: AnyPath) -> Iterator[None]:
+        assert isinstance(folder, Path)
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as file:
+            problem = f"{printable(str(folder))}: another run is saving its checkpoints here."
+            if not lock(
+                file.fileno(), CheckpointError(f"{problem}\nWait for it, or choose another save_checkpoint_path.")
+            ):
+                log.warning("%s has no file locks: see that only one run saves there.", printable(str(folder)))
+            self._clear_up()
+            yield
+
+    def _store(self, path: AnyPath, about: Mapping[str, Any], parts: Parts) -> None:
+        assert isinstance(path, Path)
         staging, replaced = path.with_name(_SAVING + path.name), path.with_name(_REPLACED + path.name)
         try:
             staging.mkdir(parents=True)
@@ -149,19 +178,17 @@ class Shelf:
             staging.rename(path)
             sync_folder(path.parent)
             shutil.rmtree(replaced, ignore_errors=True)
-        except OSError as error:
-            raise TrainingError(
-                f"{printable(str(path))}: the checkpoint could not be saved: {error.strerror}.\n"
-                "The earlier checkpoints are whole. Make room or mend the folder, then run again with --resume."
-            ) from None
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
-    def prune(self, keep: int, newest: Path) -> None:
-        """Delete all but `keep` of the step checkpoints, or of the numbered ones, up to `newest`."""
-        alike = _folders(newest.parent, _STEP_NAME if _STEP_NAME.fullmatch(newest.name) else re.compile("[0-9]+"))
-        for path in [path for path in alike if _natural(path) <= _natural(newest)][:-keep]:
-            shutil.rmtree(path.rename(path.with_name(_SAVING + path.name)), ignore_errors=True)
+    def _move(self, path: AnyPath, target: AnyPath) -> None:
+        assert isinstance(path, Path) and isinstance(target, Path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+
+    def _remove(self, path: AnyPath) -> None:
+        assert isinstance(path, Path)
+        shutil.rmtree(path.rename(path.with_name(_SAVING + path.name)), ignore_errors=True)
 
     def _move_earlier_run(self) -> None:
         self._may_withdraw = False
@@ -169,21 +196,21 @@ class Shelf:
         for path in self._earlier:
             inside = self.epochs is not None and path.parent == self.epochs / STEPS
             target = path.parent.parent / EARLIER / stamp / STEPS if inside else path.parent / EARLIER / stamp
-            target.mkdir(parents=True, exist_ok=True)
-            path.rename(target / path.name)
+            self._move(path, target / path.name)
         if self._earlier:
             log.info("Moved the earlier run's checkpoints to %s.", printable(f"{self.folder}/{EARLIER}/{stamp}"))
         assert self.folder is not None
         (self.folder / _NEW_RUN).unlink(missing_ok=True)
         self._earlier = []
 
-    def _withdraw(self, mark: Path) -> None:
+    def _withdraw(self, mark: AnyPath) -> None:
         if self._may_withdraw:
             mark.unlink(missing_ok=True)
 
     def _clear_up(self) -> None:
         for folder, names in ((self.epochs, _EPOCH_NAME), (self.steps, _STEP_NAME)):
             for path in _folders(folder, re.compile(rf"(\{_SAVING}|\{_REPLACED})({names.pattern})")):
+                assert isinstance(path, Path)
                 original = path.with_name(path.name.removeprefix(_REPLACED))
                 if original.exists():
                     shutil.rmtree(path)
@@ -207,17 +234,16 @@ def _passing_over_damage() -> Iterator[None]:
         log.warning("%s Falling back to the last complete checkpoint.", str(error).splitlines()[0])
 
 
-def _lock(descriptor: int, folder: Path) -> None:
+def lock(descriptor: int, taken: Exception) -> bool:
+    """Raises `taken` if another process has the lock. False if the file system has no locks."""
     if sys.platform == "win32":
-        return
+        return True
     import fcntl
 
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise CheckpointError(
-            f"{printable(str(folder))}: another run is saving its checkpoints here.\n"
-            "Wait for it, or choose another save_checkpoint_path."
-        ) from None
+        raise taken from None
     except OSError:
-        log.warning("%s has no file locks: see that only one run saves there.", printable(str(folder)))
+        return False
+    return True

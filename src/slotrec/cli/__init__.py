@@ -1,6 +1,5 @@
 """The command line. Results go to standard output; progress and logs to standard error."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +7,18 @@ from typing import Annotated
 import typer
 
 from slotrec.cli import records
+from slotrec.cli.master import master
 from slotrec.cli.options import Config, Overrides
 from slotrec.cli.output import Summary, start_logging
-from slotrec.core import ConfigError, SlotrecError
+from slotrec.core import SlotrecError
 from slotrec.core.version import __version__
 from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(records.app, name="records")
+app.command()(master)
 
+Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]
 SummaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pass's figures as JSON.")]
 
 
@@ -32,7 +34,7 @@ def slotrec(
     model: Annotated[
         Path | None, typer.Option("-m", "--model", metavar="CONFIG", help="Run it, as PaddleRec's -m.")
     ] = None,
-    backend: Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Accepted with -m.")] = None,
+    backend: Backend = None,
     overrides: Overrides = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -42,11 +44,7 @@ def slotrec(
     if not context.invoked_subcommand:
         if model is None:
             raise typer.BadParameter("give a command, or -m CONFIG.")
-        if backend:
-            if not backend.is_file():
-                raise ConfigError(f"-b {printable(str(backend))}: there is no such file. Correct it, or leave it out.")
-            logging.getLogger("slotrec").warning("-b is not supported in this version: the job runs on this machine.")
-        _run(model, overrides, False, None, as_paddlerec=True)
+        _submit(model, overrides, backend, False) if backend else _run(model, overrides, False, None, as_paddlerec=True)
 
 
 @app.command()
@@ -63,9 +61,25 @@ def run(
     overrides: Overrides = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last complete checkpoint.")] = False,
     summary: SummaryFile = None,
+    backend: Backend = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With -b, only print the manifest.")] = False,
 ) -> None:
     """Run the runners that the config's mode names."""
-    _run(config, overrides, resume, summary, as_paddlerec=False)
+    if dry_run and not backend:
+        raise typer.BadParameter("--dry-run goes with -b. To check a job without running it, use slotrec check.")
+    if backend and summary:
+        raise typer.BadParameter("--summary cannot go with -b: the job runs elsewhere, and prints its passes there.")
+    _submit(config, overrides, backend, dry_run) if backend else _run(config, overrides, resume, summary, False)
+
+
+def _submit(config: Path, overrides: list[str] | None, backend_file: Path, dry_run: bool) -> None:
+    from slotrec import api
+    from slotrec.cluster import kubernetes
+    from slotrec.cluster.backend import load_backend
+
+    backend = load_backend(backend_file)
+    text = kubernetes.as_yaml(kubernetes.manifests(api.load(config, overrides), overrides or [], backend))
+    print(text if dry_run else kubernetes.submit(text, backend), end="")
 
 
 def _run(config: Path, overrides: list[str] | None, resume: bool, summary: Path | None, as_paddlerec: bool) -> None:

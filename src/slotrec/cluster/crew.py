@@ -11,6 +11,7 @@ from slotrec.cluster.fleet import Fleet, Member, MemberLostError, Ref
 from slotrec.cluster.host import Served
 from slotrec.cluster.master import Master
 from slotrec.cluster.messages import Loaders, Setup, worker_name
+from slotrec.cluster.rays import SERVER_NODE, WORKER_NODE
 from slotrec.cluster.server import TableServer
 from slotrec.cluster.shipping import Parcel
 from slotrec.cluster.wire import DRIVER, Address, Link, new_token
@@ -20,9 +21,6 @@ from slotrec.core.errors import LostError
 from slotrec.training.compute import usable_cores
 
 log = logging.getLogger("slotrec")
-
-# Ray resources by which nodes are set aside for a role, one process each.
-WORKER_NODE, SERVER_NODE = "slotrec_worker", "slotrec_server"
 
 _MASTER = "master"
 _LEAST_PATIENCE = 120.0  # seconds for a call of the driver's, which may be to shrink a whole shard

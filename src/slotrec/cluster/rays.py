@@ -18,6 +18,9 @@ from slotrec.core.wording import printable, quote
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
+# Ray resources by which nodes are set aside for a role, one process each.
+WORKER_NODE, SERVER_NODE = "slotrec_worker", "slotrec_server"
+
 # Even with reports off, a head would post one that says so.
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 

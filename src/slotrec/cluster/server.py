@@ -41,13 +41,13 @@ class TableServer:
     """One call at a time works on the rows, so a server computes on one core."""
 
     CALLS: ClassVar[frozenset[str]] = frozenset({
-        "open", "on_table", "on_ledger", "begin", "pause", "end", "pull", "push", "fetch", "exchange", "join", "meet",
-        "leave",
+        "open", "on_table", "on_ledger", "begin", "pause", "end", "pull", "push", "push_dense", "fetch", "exchange",
+        "join", "meet", "leave",
     })  # fmt: skip
 
     def __init__(self) -> None:
         load_kernels()
-        self._lock, self._phases = threading.Lock(), dict[str, Opened]()
+        self._lock, self._dense_lock, self._phases = threading.Lock(), threading.Lock(), dict[str, Opened]()
         self.begin("", Terms(), _NONE, None)
 
     def gone(self, peer: str) -> None:
@@ -93,11 +93,18 @@ class TableServer:
             for table, ledger, (ids, spaces, _) in zip(self._tables, self._ledgers, keys, strict=True):
                 vectors = table.pull(ids, spaces, create=create and ledger is None).vectors
                 found.append(np.ascontiguousarray(vectors[:, : table.group.width]))
+        with self._dense_lock:
             return found, self._dense[0].copy() if dense else None
 
     def push(self, peer: str, gradients: Gradients) -> bool:
         """Whether to stop. In lock step it returns once all workers' gradients are applied, and tells all the same."""
         return self._barrier.meet(peer, gradients, self._apply) if self._terms.lock_step else self._apply([gradients])
+
+    def push_dense(self, peer: str, gradient: Floats, rows: int) -> Floats:
+        """Ahead of a `push` that has none. Gives the weights that result."""
+        with self._dense_lock:
+            self._update_dense(gradient, self._updates + 1, 1.0 if self._terms.summed_loss else 1 / rows)
+            return self._dense[0].copy()
 
     def join(self, peer: str) -> None:
         self._barrier.join(peer)
@@ -151,11 +158,17 @@ class TableServer:
             self._updates += 1
             for table, keyed in zip(self._tables, merged.tables, strict=True):
                 _push(table, keyed, terms.table_rule, self._updates, loss_scale)
-            whole = slice(0, self._dense.shape[1])
-            update_flat(terms.dense_rule, self._updates, loss_scale, self._dense, merged.dense[None], whole)
-            if self._frozen:
-                np.copyto(self._dense[0], self._frozen[1], where=self._frozen[0])
+            if merged.dense.size:
+                with self._dense_lock:
+                    self._update_dense(merged.dense, self._updates, loss_scale)
             return self._count(merged)
+
+    def _update_dense(self, gradient: Floats, step: int, loss_scale: float) -> None:
+        if gradient.shape != self._dense[0].shape:
+            raise ValueError("the gradient does not fit this server's span")
+        update_flat(self._terms.dense_rule, step, loss_scale, self._dense, gradient[None], slice(0, gradient.size))
+        if self._frozen:
+            np.copyto(self._dense[0], self._frozen[1], where=self._frozen[0])
 
     def _count(self, applied: Gradients) -> bool:
         self._batches, self._rows = self._batches + applied.batches, self._rows + applied.rows

@@ -17,19 +17,22 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100 (links stay as they are written)
 
 
+def named_code(job: Job, hooks: bool) -> list[str]:
+    """The Python files that a job names, as it writes them."""
+    named: list[object] = [phase.model for runner in job.runners for phase in job.phases_of(runner)]
+    named += [dataset.data_converter for dataset in job.datasets]
+    if hooks:
+        named += [job.config.engine.file, *(value for runner in job.runners for key, value in runner if "class" in key)]
+    return [name for name in named if isinstance(name, str) and name.endswith(".py")]
+
+
 def code_files(job: Job, hooks: bool = False) -> list[Path]:
     """Scripts and YAML files below the workspace, the config's folder, and those of its model and reader files.
 
     A job that names no code of its own has none.
     """
-    named = [phase.model for runner in job.runners for phase in job.phases_of(runner)]
-    named += [dataset.data_converter or "" for dataset in job.datasets]
-    if hooks:
-        named += [job.config.engine.file or ""]
-        named += [str(value) for runner in job.runners for key, value in runner if "class" in key and value]
-    files = [
-        path for name in named if name.endswith(".py") for path in (Path(name), job.folder / name) if path.is_file()
-    ]
+    named = named_code(job, hooks)
+    files = [path for name in named for path in (Path(name), job.folder / name) if path.is_file()]
     if not files and not any(dataset.pipe_command for dataset in job.datasets):
         return []
     roots = {_absolute(root) for root in (Path(job.config.workspace), job.folder, *(file.parent for file in files))}

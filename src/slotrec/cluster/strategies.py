@@ -1,7 +1,7 @@
 """How a worker's steps meet the servers: scoring, and `sync`, `async` and `half_async` training."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -86,9 +86,7 @@ class Remote(Exchange):
             self._request(prepared)
         routes, keys, futures = self._requests.popleft()
         self._pulled, replies = (routes, keys), [future.result() for future in futures]
-        for span, (_, dense) in zip(self.spans, replies, strict=True):
-            if dense is not None:
-                self.network.dense.values[0, span].copy_(torch.from_numpy(dense))
+        self.take_dense(dense for _, dense in replies)
         return [
             Pulled(self._assembled(table, places, [reply[0][table] for reply in replies]), _NO_ROWS)
             for table, places in enumerate(routes)
@@ -99,6 +97,11 @@ class Remote(Exchange):
         routes, keys = by_server(wanted, len(self.servers))
         futures = [server.submit("pull", own, False, False) for server, own in zip(self.servers, keys, strict=True)]
         return self._assembled(table, routes[table], [future.result()[0][table] for future in futures])
+
+    def take_dense(self, parts: Iterable[Floats | None]) -> None:
+        for span, weights in zip(self.spans, parts, strict=True):
+            if weights is not None:
+                self.network.dense.values[0, span].copy_(torch.from_numpy(weights))
 
     def keys_of(self, prepared: Prepared) -> list[Keyed]:
         counts = prepared.counts or [NO_VALUES] * len(prepared.lookups)
@@ -155,19 +158,36 @@ class Sync(Remote):
 
 
 class Async(Remote):
-    """Nobody waits for another worker, and a step's rows lack even this worker's own last update."""
+    """Nobody waits for another worker. Rows travel during the steps, so they lack this worker's own last update.
+
+    Dense weights are waited for: every step moves all of them, and with as much lag Adam makes them swing.
+    """
 
     def __init__(self, network: Network, servers: Sequence[Link], terms: Terms) -> None:
         super().__init__(network, servers, terms)
         self._under_way: list[Future[bool]] = []
+        self._fresh = False
+
+    def wants_dense(self) -> bool:
+        """Only at the start of a lot, as the wait for it may have been long."""
+        fresh, self._fresh = self._fresh, True
+        return not fresh
 
     def push(self, update: Update, threads: Lanes) -> None:
         with self.timed():
-            shares = self.gradients(update)
-            self.settle()
+            dense, rows = self.network.dense.gradient(update.lanes).cpu().numpy(), len(update.prepared.batch)
+            pairs = zip(self.servers, self.spans, strict=True)
+            replies = [server.submit("push_dense", dense[span], rows) for server, span in pairs]
+            shares = self.gradients(update, dense[:0])
+            self._wait_for_rows()
             self._under_way = self.send(shares)
+            self.take_dense(reply.result() for reply in replies)
 
     def settle(self) -> None:
+        self._wait_for_rows()
+        self._fresh = False
+
+    def _wait_for_rows(self) -> None:
         if self._under_way:
             self.wait(self._under_way)
             self._under_way = []

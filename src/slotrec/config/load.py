@@ -14,6 +14,7 @@ from slotrec.config.job import Config, Job
 from slotrec.config.keys import name_entries, tidy_keys
 from slotrec.config.overrides import Overrides, Pairs, apply_override, parse_overrides, plain
 from slotrec.config.validation import build_options
+from slotrec.core.remote import is_url
 from slotrec.core.wording import printable, quote, suggest
 
 log = logging.getLogger("slotrec")
@@ -153,6 +154,9 @@ def _check_references(job: Job) -> None:
         for name in runner.phases:
             expect((*key, "phases"), name, "phase", config.phase)
             expect(("phase", name, "dataset_name"), config.phase[name].dataset_name, "dataset", config.dataset)
+        for name in ("runner_result_dump_path", "log_dir"):
+            if is_url(getattr(runner, name) or ""):
+                raise job.places.error((*key, name), f"{name} cannot be a URL. Name a path on this machine.")
         if (runner.cluster, runner.device) == ("local", "gpu") and runner.worker_num != len(set(runner.gpus)):
             problem = (
                 f"each of the {runner.worker_num} workers takes one GPU, and selected_gpus is {runner.selected_gpus}."

@@ -4,14 +4,17 @@ import glob
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from slotrec.core import DataError
 from slotrec.core.lines import wide_encoding
+from slotrec.core.remote import AnyPath, RemotePath, as_path, size_of
 from slotrec.core.wording import printable
 from slotrec.recordio.chunks import MAGIC
 
+_REQUESTS_AT_ONCE = 16
 _PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", MAGIC: "recordio"}
 _REFUSED = {
     b"PK\x03\x04": "a zip archive or a spreadsheet",
@@ -25,7 +28,7 @@ _REFUSED = {
 class DataFile:
     """`packing` is "gzip", "zstd", "recordio", a wide encoding, or None for plain bytes, which can be cut anywhere."""
 
-    path: Path
+    path: AnyPath
     size: int
     packing: str | None
 
@@ -48,6 +51,9 @@ def list_files(
     files: dict[str, DataFile] = {}
     for pattern in patterns:
         try:
+            if isinstance(remote := as_path(pattern), RemotePath):
+                files |= {str(file.path): file for file in _remote_files(remote, where, may_be_empty)}
+                continue
             roots = _matches(pattern) or (_matches(str(beside / pattern)) if beside else [])
             if not roots:
                 raise DataError(
@@ -61,6 +67,19 @@ def list_files(
         except OSError as error:
             raise DataError(f"{printable(str(error.filename))}: cannot be read: {error.strerror}.") from None
     return list(files.values())
+
+
+def _remote_files(pattern: RemotePath, where: str, may_be_empty: bool) -> list[DataFile]:
+    below = (path for root in pattern.matches() for path in (root.visible() if root.is_dir() else [root]))
+    if (
+        not (found := sorted({path for path in below if path.size is not None or path.is_file()}, key=str))
+        and not may_be_empty
+    ):
+        raise DataError(
+            f"{where}: there is no file at data_path {printable(str(pattern))}\nName a file, a folder or a glob."
+        )
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(_describe, found))
 
 
 def _matches(pattern: str) -> list[str]:
@@ -80,9 +99,9 @@ def _walk(path: Path, above: tuple[tuple[int, int], ...]) -> Iterator[Path]:
                 yield from _walk(child, (*above, identity))
 
 
-def _describe(path: Path) -> DataFile:
+def _describe(path: AnyPath) -> DataFile:
     with path.open("rb") as file:
-        start, size = file.read(8), os.fstat(file.fileno()).st_size
+        start, size = file.read(8), size_of(path)
     for mark, kind in _REFUSED.items():
         if start.startswith(mark):
             raise DataError(

@@ -6,6 +6,7 @@ to the split that holds its first byte.
 
 import codecs
 import gzip
+import io
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,14 @@ from numpy.typing import NDArray
 
 from slotrec.core import DataError
 from slotrec.core.lines import wide_encoding
+from slotrec.core.remote import RemotePath
 from slotrec.data.files import DataFile
 
 SPLIT_BYTES = 2 << 20
 LONGEST_LINE = 4 << 20
 SLACK = 32  # bytes past the end of a text that a parser may read
 
-_LOOKAHEAD = 1 << 14
+_LOOKAHEAD, _A_REQUEST = 1 << 14, 1 << 20
 _LINE_END = re.compile(rb"[\r\n]")
 
 
@@ -91,7 +93,7 @@ def read_range(split: Split, buffer: bytearray) -> Text:
             filled = 0
             for wanted in (last + _LOOKAHEAD, last + 2 + LONGEST_LINE):
                 wanted = min(wanted, file.size - base)
-                filled += stream.readinto(view[filled:wanted])
+                filled += stream.readinto(view[filled:wanted])  # type: ignore[attr-defined]
                 if filled < wanted:
                     raise DataError(f"{file}: the file shrank while it was being read. Finish writing it first.")
                 if end := _LINE_END.search(buffer, last, filled):
@@ -137,25 +139,27 @@ def text_of(file: DataFile, offset: int, lines: bytes) -> Text:
     return Text(file, offset, data, len(lines))
 
 
-def _open(file: DataFile) -> IO[bytes]:
+def _unpacking(file: DataFile, stream: IO[bytes]) -> IO[bytes]:
     if file.holds_records:
         raise DataError(
             f"{file}: this is a RecordIO file, and the dataset's reader or command takes lines of text.\n"
             "To use its records as they are, set format: recordio on the dataset."
         )
-    if file.packing == "gzip":
-        return cast(IO[bytes], gzip.open(file.path))
     if file.packing == "zstd":
         import pyarrow
 
-        return pyarrow.CompressedInputStream(pyarrow.OSFile(str(file.path)), "zstd")
-    return file.path.open("rb")
+        source = stream if isinstance(file.path, RemotePath) else pyarrow.OSFile(str(file.path))
+        return pyarrow.CompressedInputStream(source, "zstd")
+    return cast(IO[bytes], gzip.open(stream)) if file.packing == "gzip" else stream
 
 
 def _unpack(file: DataFile, block_bytes: int) -> Iterator[bytes]:
     """The file as UTF-8, in blocks."""
     try:
-        with closing(_open(file)) as stream:
+        with (
+            io.BufferedReader(file.path.open("rb", 0), _A_REQUEST) as stored,  # type: ignore[type-var]
+            closing(_unpacking(file, stored)) as stream,
+        ):
             block = stream.read(max(block_bytes, 4))
             encoding = wide_encoding(block)
             decoder = codecs.getincrementaldecoder(encoding)() if encoding else None

@@ -13,6 +13,7 @@ from slotrec.config.document import Key, Places
 from slotrec.config.load import Dialect
 from slotrec.config.overrides import NAMED_LISTS, Pairs, set_key
 from slotrec.config.validation import report_unknown
+from slotrec.core.remote import is_url
 from slotrec.core.wording import nearest
 from slotrec.paddlerec.paths import package_path
 from slotrec.paddlerec.table_parameters import translate_table_parameters
@@ -144,7 +145,8 @@ def _from_newer(t: _Translation) -> dict[str, Any]:
                 raise t.places.error(("runner",), 'a 2.x config needs "runner.train_data_dir". Add it.')
             continue
         dataset = t.entry("dataset", role, ("runner", folder))
-        paths = [os.path.join("{workspace}", str(each)) for each in (path if isinstance(path, list) else [path])]  # noqa: PTH118
+        paths = list(map(str, path if isinstance(path, list) else [path]))
+        paths = [each if is_url(each) else os.path.join("{workspace}", each) for each in paths]  # noqa: PTH118
         t.copy((*dataset, "data_path"), ("runner", folder), paths if len(paths) > 1 else paths[0])
         t.copy((*dataset, "batch_size"), ("runner", f"{role}_batch_size"))
         _newer_reader(t, dataset, role)

@@ -14,6 +14,7 @@ from typing import Any
 
 from slotrec.config import Dataset, Job
 from slotrec.core import ConfigError, DataError
+from slotrec.core.remote import RemotePath
 from slotrec.core.wording import ending, printable, quote
 from slotrec.data import DataFile, children
 from slotrec.data.pipe import MultiSlotFiles, Pipe, parse_output
@@ -99,7 +100,7 @@ class ReaderClass(Converter):
         self.name, self._place = f"the reader {printable(str(file))}", job.places.of(*key)
         self._seconds = dataset.pipe_timeout if queue else None
         self._lock, self._idle, self._said = threading.Lock(), [], set[str]()
-        worker, (_, class_name, self.whole, self.batches) = self._start()
+        worker, (_, class_name, self.whole, self.batches, self._opens_files) = self._start()
         self._idle.append(worker)
         if "reader_class_name" in dataset.model_fields_set and class_name != dataset.reader_class_name:
             warning = "%s: %s has no class %s, so %s is used."
@@ -113,6 +114,9 @@ class ReaderClass(Converter):
         return parse_output(reply[0], text, reply[1], outputs, most_bad, f"in what {self.name} printed, ", "")
 
     def stream(self, files: Sequence[DataFile], seed: Seed) -> Generator[Samples]:
+        if self._opens_files and (remote := next((f for f in files if isinstance(f.path, RemotePath)), None)):
+            problem = f"{self.name} opens its files by itself, and so cannot read {remote}."
+            raise ConfigError(f"{self._place}: {problem}\nMount the store, or give it a generate_sample(line).")
         with closing(self._ask(("stream", seed, list(files)), None, None)) as replies:
             for _, *reply in replies:
                 yield _samples(*reply)

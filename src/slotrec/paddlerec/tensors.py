@@ -1,5 +1,6 @@
 """The files in which Paddle saves weights. Nothing in them is run."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ class Variable:
 def read_variable(path: Path) -> Variable:
     """One file of `save_persistables`. No tag tells a LoDTensor from SelectedRows: one of them ends with the file."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:  # mapped, so that a table that goes to servers is never in memory whole
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
     except OSError as error:
         raise CheckpointError(f"{printable(str(path))}: cannot be read: {error.strerror}.") from None
     problems = []
@@ -43,11 +45,11 @@ def read_variable(path: Path) -> Variable:
     )
 
 
-def _lod_tensor(data: bytes) -> tuple[Stored, None]:
+def _lod_tensor(data: Any) -> tuple[Stored, None]:
     return parse_lod_tensor(data, 0), None
 
 
-def _selected_rows(data: bytes) -> tuple[Stored, NDArray[np.int64]]:
+def _selected_rows(data: Any) -> tuple[Stored, NDArray[np.int64]]:
     """A version, the number of rows, their ids, the height of the whole table, and a tensor."""
     rows = int.from_bytes(data[4:12], "little")
     if (tensor := parse_tensor(data, 12 + 8 * rows + 8)).array.shape[:1] != (rows,) or any(data[:4]):

@@ -20,6 +20,7 @@ from slotrec.paddlerec.tensors import Variable, read_pdparams, read_variable
 from slotrec.training.network import Network
 from slotrec.training.weights import Foreign, Weights
 
+_ROWS_A_SHARD = 1 << 20
 _VARIABLE = re.compile(r".+\.[wb]_[0-9]+|SparseFeatFactors")
 _FACTORIZATION = {"linear": "embedding_0.w_0", "factors": "embedding_1.w_0", "bias": "create_parameter_0.w_0"}
 _TABLES: dict[str, Mapping[str, str | None]] = {
@@ -107,6 +108,8 @@ class PaddleWeights(Foreign):
 
 def _shards(tables: Mapping[str, Variable], spaces: Mapping[str, int]) -> Iterator[dict[str, NDArray[Any]]]:
     for name, found in tables.items():
-        ids = np.arange(len(found.values)) if found.rows is None else found.rows
-        weights = found.values.reshape(len(ids), -1)
-        yield {"ids": ids, "spaces": np.full(len(ids), spaces[name], np.int32), f"{name}/weights": weights}
+        for start in range(0, len(found.values), _ROWS_A_SHARD):
+            weights = found.values[start : start + _ROWS_A_SHARD]
+            ids = start + np.arange(len(weights)) if found.rows is None else found.rows[start : start + _ROWS_A_SHARD]
+            own = np.full(len(ids), spaces[name], np.int32)
+            yield {"ids": ids, "spaces": own, f"{name}/weights": weights.reshape(len(ids), -1)}

@@ -77,7 +77,8 @@ class Server:
 
     def ready(self) -> Reply:
         batches = self._from_files or self._from_tensors
-        return "ready", self._kind.__name__, batches or self._is_dataset or self._setup.stateful, batches
+        whole, opens_files = batches or self._is_dataset or self._setup.stateful, self._from_files or self._is_dataset
+        return "ready", self._kind.__name__, whole, batches, opens_files
 
     def prepare(self, files: list[Any]) -> None:
         """What is done once for all epochs, and so before the fork."""

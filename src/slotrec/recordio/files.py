@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from slotrec.core import DataError
+from slotrec.core.remote import RemotePath
 from slotrec.core.wording import printable
 from slotrec.recordio.codecs import Buffer
 
 log = logging.getLogger("slotrec")
 
 PathLike = str | os.PathLike[str]
-Readable = PathLike | IO[bytes]
+Readable = PathLike | RemotePath | IO[bytes]
 
 _PIECE = 1 << 20
 
@@ -53,6 +54,8 @@ class Input:
 
 
 def name_of(source: Readable) -> str:
+    if isinstance(source, RemotePath):
+        return printable(str(source))
     is_path = isinstance(source, str | bytes | os.PathLike)
     return printable(os.fsdecode(source) if is_path else str(getattr(source, "name", "the stream")))  # type: ignore[arg-type]
 
@@ -64,6 +67,9 @@ def open_input(source: Readable) -> Iterator[Input]:
         if isinstance(source, str | bytes | os.PathLike):
             with Path(os.fsdecode(source)).open("rb", buffering=0) as stream:
                 yield Input(stream, name_of(source))
+        elif isinstance(source, RemotePath):
+            with source.open() as remote:
+                yield Input(remote, name_of(source))
         else:
             yield Input(source, name_of(source))
     except OSError as error:

@@ -1,11 +1,11 @@
 """The dated folders of a runner that trains period by period."""
 
-import os
 from dataclasses import dataclass
 from datetime import date, timedelta
-from pathlib import Path
+from typing import Any
 
 from slotrec.config import Periods
+from slotrec.core.remote import AnyPath, exists
 
 _DAY = 24 * 60
 
@@ -15,15 +15,16 @@ class Period:
     """name: YYYYMMDD, with HHMM after it if a day has several. day: counted from `start_day`."""
 
     name: str
-    folders: list[Path]
+    folders: list[AnyPath]
     day: int
 
 
 class Calendar:
     """Periods are numbered from 0, the first of `start_day`."""
 
-    def __init__(self, settings: Periods, root: Path) -> None:
-        self._settings, self._root = settings, root
+    def __init__(self, settings: Periods, root: AnyPath) -> None:
+        self._settings = settings
+        self._root: Any = root
         self._minutes = settings.folder_minutes * settings.folders_per_period
         self._a_day = _DAY // self._minutes
 
@@ -49,10 +50,10 @@ class Calendar:
         pattern = "/".join("[0-9]" * len(part) for part in last)
         return not any(path.relative_to(self._root).parts >= last for path in self._root.glob(pattern))
 
-    def awaited(self, period: Period) -> Path | None:
+    def awaited(self, period: Period) -> AnyPath | None:
         """A marker that the period still lacks."""
         markers = [folder / name for folder in period.folders if (name := self._settings.done_file)]
-        return next((marker for marker in markers if not os.path.exists(marker)), None)  # noqa: PTH110
+        return next((marker for marker in markers if not exists(marker)), None)
 
 
 def _written(day: date) -> str:

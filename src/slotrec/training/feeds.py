@@ -1,14 +1,13 @@
 """The datasets of a job, with the slots of those that a reader or a command makes."""
 
 import logging
-import os
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from slotrec.config import Dataset, Job, Periods
 from slotrec.core import DataError, DenseSlot
+from slotrec.core.remote import AnyPath, as_path, is_dir
 from slotrec.core.wording import listing, quote
 from slotrec.data import DataFile, list_files
 from slotrec.data.converted import bad_sample, texts_of
@@ -145,7 +144,8 @@ def files_of(job: Job, dataset: Dataset) -> list[DataFile]:
     place = job.places.of("dataset", dataset.name, "data_path")
     if not (periods := periods_of(job, dataset)):
         return list_files(dataset.data_path, place, job.folder)
-    days = sorted(period_root(job, dataset).glob("[0-9]" * 8))
+    days: list[AnyPath] = [*period_root(job, dataset).glob("[0-9]" * 8)]
+    days.sort(key=str)
     return next(filter(None, (period_files(day, periods, place) for day in days)), [])
 
 
@@ -154,15 +154,15 @@ def periods_of(job: Job, dataset: Dataset) -> Periods | None:
     return next((runner.periods for runner in users if runner.periods), None)
 
 
-def period_files(folder: Path, periods: Periods, place: str) -> list[DataFile]:
+def period_files(folder: AnyPath, periods: Periods, place: str) -> list[DataFile]:
     """Those below a dated folder that hold data."""
     found = list_files([str(folder)], place, may_be_empty=True)
     return [file for file in found if file.size and file.path.name != periods.done_file]
 
 
-def period_root(job: Job, dataset: Dataset) -> Path:
-    options = [Path(dataset.data_path[0]), job.folder / dataset.data_path[0]]
-    if len(dataset.data_path) > 1 or not (root := next(filter(os.path.isdir, options), None)):
+def period_root(job: Job, dataset: Dataset) -> AnyPath:
+    options = [as_path(dataset.data_path[0]), job.folder / dataset.data_path[0]]
+    if len(dataset.data_path) > 1 or not (root := next(filter(is_dir, options), None)):
         problem = "with periods, data_path is the one folder that holds a folder for each day. Name one that exists."
         raise job.places.error(("dataset", dataset.name, "data_path"), problem)
     return root

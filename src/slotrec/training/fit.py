@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from slotrec.checkpoint import BEST, Checkpoint
 from slotrec.config import Job
 from slotrec.core import CheckpointError, DataError, Interrupted, Pass
+from slotrec.core.remote import AnyPath
 from slotrec.core.wording import count, printable, quote
 from slotrec.data import Order, Source
 from slotrec.training.blueprint import differences
@@ -154,7 +154,7 @@ class Fit:
                 else f"stopped by {stop.signal}. Nothing was saved, as the runner has no save_checkpoint_path."
             )
 
-    def _save_step(self) -> Path | None:
+    def _save_step(self) -> AnyPath | None:
         shelf, keep = self._task.shelf, self._task.runner.keep_step_checkpoints
         path = shelf.step_path(self.epoch, self._pass.batches - 1)
         self._save(path)
@@ -162,7 +162,7 @@ class Fit:
             shelf.prune(keep, path)
         return path
 
-    def _save(self, path: Path | None) -> None:
+    def _save(self, path: AnyPath | None) -> None:
         if path is None:
             return
         state = self._pass

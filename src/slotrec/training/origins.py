@@ -7,6 +7,7 @@ from pathlib import Path
 from slotrec.checkpoint import BEST, find_checkpoints
 from slotrec.config import Job, Phase, Runner
 from slotrec.core import CheckpointError
+from slotrec.core.remote import AnyPath, as_path
 from slotrec.core.wording import listing, quote
 from slotrec.training.blueprint import Blueprint, ModelChoice
 from slotrec.training.task import Task, open_checkpoints
@@ -20,7 +21,7 @@ Importer = Callable[[Runner, Path], list[Foreign]]
 
 def find_origin(
     job: Job, runner: Runner, phase: Phase, choice: ModelChoice, earlier: list[Task], importer: Importer
-) -> tuple[Path | Task | list[Foreign] | None, Blueprint | None]:
+) -> tuple[AnyPath | Task | list[Foreign] | None, Blueprint | None]:
     """Where a task's weights come from, and the network that they belong to unless the config is to say."""
     partial = runner.trains and not runner.init_model_path
     key = ("runner", runner.name, "init_pretraining_model_path" if partial else "init_model_path")
@@ -44,7 +45,7 @@ def find_origin(
             )  # fmt: skip
         return maker, maker.blueprint
 
-    written = Path(getattr(runner, key[2]))
+    written = as_path(getattr(runner, key[2]))
     options = (written / phase.name, written.parent / phase.name / written.name, written)
     for path in options:
         for maker in reversed(earlier):
@@ -60,7 +61,7 @@ def find_origin(
             raise job.places.error(key, f"{problem}\n{advice}")
     try:
         path = next((path for path in (written, *options) if find_checkpoints(path)), written)
-        foreign = importer(runner, written)
+        foreign = importer(runner, written) if isinstance(written, Path) else []
         found = foreign or open_checkpoints(path)
         if runner.trains and len(found) > 1:
             raise CheckpointError(f"training starts from one checkpoint. Name one of {listing(found)}.")

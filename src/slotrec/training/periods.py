@@ -1,16 +1,15 @@
 """Daily and hourly training: each period is scored, then trained on, once."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job
 from slotrec.core import DataError, Interrupted, Pass
+from slotrec.core.remote import AnyPath, is_dir
 from slotrec.core.wording import printable
 from slotrec.data import Source
 from slotrec.data.source import NoRowsError
@@ -74,7 +73,7 @@ class PeriodFit(Fit):
         return self._engine.run_pass(replace(plan, name=period.name), PassState(Scores(self._network.model)))
 
     def _wait_for(self, period: Period, stop: StopRequest) -> None:
-        told: Path | None = None
+        told: AnyPath | None = None
         while marker := self._calendar.awaited(period):
             if marker != told:
                 log.info("Waiting for %s.", printable(str(told := marker)))
@@ -86,7 +85,7 @@ class PeriodFit(Fit):
     def _open(self, period: Period) -> Source:
         files = []
         for folder in period.folders:
-            if not os.path.isdir(folder):  # noqa: PTH112
+            if not is_dir(folder):
                 self.save_epoch(always=True)
                 raise DataError(
                     f"{self._place}: the folder {printable(str(folder))} does not exist, and no period is skipped.\n"

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
-from slotrec.checkpoint import Shelf
+from slotrec.checkpoint import RemoteShelf, Shelf
 from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
 from slotrec.core import Batch, ConfigError
+from slotrec.core.remote import RemotePath, as_path
 from slotrec.core.wording import printable, quote, suggest
 from slotrec.data import Source
 from slotrec.models import Model
@@ -112,8 +112,12 @@ def _shelf(job: Job, runner: Runner, phase: Phase, earlier: list[Task], resume: 
     if not runner.trains:
         return Shelf(None, None)
     own = phase.name if len(job.phases_of(runner)) > 1 else ""  # each phase has its own weights
-    shelf = Shelf(*(Path(path, own) if path else None for path in (runner.save_checkpoint_path, runner.save_step_path)))
     key, name = ("runner", runner.name), quote(runner.name)
+    folders = [as_path(path) / own if path else None for path in (runner.save_checkpoint_path, runner.save_step_path)]
+    if len(remote := {isinstance(folder, RemotePath) for folder in folders if folder}) > 1:
+        problem = "of save_checkpoint_path and save_step_path only one is a URL. Put both on one kind of storage."
+        raise job.places.error((*key, "save_step_path"), problem)
+    shelf = (RemoteShelf if True in remote else Shelf)(*folders)
     if not shelf and (resume or runner.save_step_interval):
         need = "--resume" if resume else "save_step_interval"
         raise job.places.error(

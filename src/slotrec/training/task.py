@@ -1,7 +1,6 @@
 """One phase of one runner, checked and ready to run."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from slotrec.checkpoint import BEST, Checkpoint, Shelf, find_checkpoints
 from slotrec.config import Phase, Runner
 from slotrec.core import CheckpointError
+from slotrec.core.remote import AnyPath, exists
 from slotrec.core.wording import listing, pass_title, printable
 from slotrec.data import Source
 from slotrec.training.blueprint import Blueprint
@@ -30,7 +30,7 @@ class Task:
     source: Source
     validation: Source | None
     shelf: Shelf
-    origin: "Path | Task | list[Foreign] | None"
+    origin: "AnyPath | Task | list[Foreign] | None"
     resumes: bool
     started: int
     tuning: Tuning
@@ -50,7 +50,7 @@ class Task:
     def saves_epoch(self, epoch: int) -> bool:
         return (epoch + 1) % (self.runner.save_checkpoint_interval or 1) == 0 or epoch + 1 == self.runner.epochs
 
-    def will_create(self, path: Path) -> bool:
+    def will_create(self, path: AnyPath) -> bool:
         """Whether `path` is the folder of this task's checkpoints, or one of them that it is set to save."""
         epochs, steps = (folder and folder.resolve() for folder in (self.shelf.epochs, self.shelf.steps))
         path = path.resolve()
@@ -69,7 +69,7 @@ class Task:
             saved = find_checkpoints(self.origin.shelf.epochs)
             return [Checkpoint.open([path for path in saved if path.name.isdecimal() or path.name == BEST][-1])]
         found: Sequence[Checkpoint | Foreign] = (
-            open_checkpoints(self.origin) if isinstance(self.origin, Path) else self.origin or []
+            open_checkpoints(self.origin) if isinstance(self.origin, AnyPath) else self.origin or []
         )
         start, end = self.runner.start_epoch, math.inf if self.runner.end_epoch is None else self.runner.end_epoch
         chosen = [each for each in found if not each.path.name.isdecimal() or start <= int(each.path.name) < end]
@@ -78,15 +78,16 @@ class Task:
         return chosen
 
 
-def open_checkpoints(path: Path) -> list[Checkpoint]:
+def open_checkpoints(path: AnyPath) -> list[Checkpoint]:
     if found := find_checkpoints(path):
         return [Checkpoint.open(path) for path in found]
     place = printable(str(path.absolute()))
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+    if not exists(path):
         beside = find_checkpoints(path.parent)
         raise CheckpointError(
             f"{place} does not exist.\n" + (f"Beside it are {listing(beside)}." if beside else "Train a model first.")
         )
-    inside = [child for child in sorted(path.iterdir()) if find_checkpoints(child)] if path.is_dir() else []
+    children: list[AnyPath] = [*path.iterdir()] if path.is_dir() else []
+    inside = sorted(str(child) for child in children if find_checkpoints(child))
     advice = f"Name one of {listing(inside)}." if inside else "Name a folder that slotrec or Paddle saved."
     raise CheckpointError(f"{place} holds no checkpoint.\n{advice}")

@@ -1,0 +1,28 @@
+"""The entry point of a RayJob. Its order is a file, so that no text of a user's passes through a shell."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from slotrec.cli import main
+from slotrec.cluster.kubernetes import ORDER
+
+
+def run(mounted: Path) -> None:
+    order = json.loads((mounted / ORDER).read_text())
+    with tempfile.TemporaryDirectory(prefix="slotrec-job-") as folder:
+        root = Path(folder, "files")
+        shutil.copytree(mounted / "files", root)  # a ConfigMap is links, and cannot be written to
+        for name in ("cwd", "workspace"):
+            (root / order[name]).mkdir(parents=True, exist_ok=True)
+        os.chdir(root / order["cwd"])
+        overrides = [*order["overrides"], f"workspace={json.dumps(str(root / order['workspace']))}"]
+        sys.argv[1:] = ["run", str(root / order["config"]), "--resume", *(f"--override={each}" for each in overrides)]
+        main()
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]))

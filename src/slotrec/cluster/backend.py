@@ -1,0 +1,78 @@
+"""backend.yaml: PaddleRec's keys for Kubernetes, and ours for shared storage."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from slotrec.config.document import Key, Places, parse, read_text
+from slotrec.config.job import Count, Processes, Section
+from slotrec.config.validation import build_options, report_unknown
+from slotrec.core.wording import printable, quote
+
+log = logging.getLogger("slotrec")
+
+
+def _like(pattern: str, what: str) -> Any:
+    def check(value: Any) -> str:
+        if isinstance(value, bool) or not re.fullmatch(pattern, text := str(value).strip()):
+            raise ValueError(f"must be {what}, not {quote(value)}")
+        return text
+
+    return BeforeValidator(check)
+
+
+Amount = Annotated[str, _like(r"[1-9][0-9]*(\.[0-9]+)?([MGT]i?)", "an amount like 8Gi")]
+Name = Annotated[str, _like(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?", "a name of small letters, digits and dashes")]
+
+
+class Backend(Section):
+    """Its fields are the last parts of the file's keys."""
+
+    job_name: Annotated[str, _like(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", "at most 47 small letters, digits and dashes")]
+    docker_image: Annotated[str, _like(r"\S+", "an image's name")]
+    trainer_num: Processes | None = None
+    server_num: Processes | None = None
+    cpu_num: Processes = 4
+    memory: Amount = "8Gi"
+    storage: Amount = "10Gi"
+    log_level: Any = None
+    paddlerec_model_config: Annotated[
+        tuple[str, ...], BeforeValidator(lambda value: value.split(",") if isinstance(value, str) else value)
+    ] = ()
+    namespace: Name | None = None
+    volume_claim: Name | None = None
+    mount_path: Annotated[str, _like(r"(/[^/:]+)+/?", "a path from the root")] = "/shared"
+    secret: Name | None = None
+    retries: Annotated[Count, Field(le=1000)] = 3
+
+
+def load_backend(path: Path) -> Backend:
+    """Keys may be nested or joined with "_", as PaddleRec joins them."""
+    tree, places = parse(read_text(path), printable(str(path)))
+    if not isinstance(tree, dict):
+        raise places.error((), 'a backend file is a map of keys, with "backend: kubernetes" among them.')
+    leaves = {"_".join(map(str, key)).lower(): (key, value) for key, value in _leaves(tree, ()) if value is not None}
+    key, kind = leaves.pop("backend", ((), None))
+    if str(kind).strip().lower() == "paddlecloud":
+        problem = "PaddleCloud is Baidu's own service, to which slotrec cannot submit."
+        raise places.error(key, f"{problem}\nUse backend: kubernetes, or leave out -b and join a Ray cluster.")
+    if str(kind).strip().lower() != "kubernetes":
+        raise places.error(key, f"the backend is {quote(kind) if kind else 'not named'}. Write backend: kubernetes.")
+    values, own = {}, Places(printable(str(path)))
+    for joined, (key, value) in leaves.items():
+        if (name := joined.removeprefix("engine_").removeprefix("submit_")) in Backend.model_fields:
+            values[name], own.by_key[name,] = value, places.of(*key)
+        else:
+            report_unknown(key, list(Backend.model_fields), places)
+    if values.get("log_level"):
+        log.warning("%s: log_level is Paddle's, and has no effect.", own.of("log_level"))
+    return build_options(Backend, values, own, ())
+
+
+def _leaves(node: Any, key: Key) -> list[tuple[Key, Any]]:
+    if not isinstance(node, dict):
+        return [(key, node)]
+    return [leaf for name, child in node.items() for leaf in _leaves(child, (*key, name))]
