@@ -33,7 +33,7 @@ class Striker(Model):
     def forward(self, inputs):
         if self.training:
             self.strike()
-        return self.top(inputs.pooled["embedding"].flatten(1)).squeeze(1)
+        return self.top(inputs.fields("embedding").flatten(1)).squeeze(1)
 
     def strike(self):
         try:

@@ -7,6 +7,7 @@ from support import fault, refused, rows_of, source_of, write
 
 from slotrec.core import DataError
 from slotrec.data import Order, Position
+from slotrec.data.lots import Lot, cut_lots
 
 ROWS = 300
 
@@ -86,3 +87,17 @@ def test_the_first_bad_line_is_named_whichever_thread_is_first():
     content = "".join("click:x\n" if i in (40, 45, 90) else "click:1 a:1\n" for i in range(100))
     with refused(DataError, "part:41:"):
         rows_of(source_of(content, split_bytes=32).read(threads=4))
+
+
+@pytest.mark.parametrize("shuffle_buffer", [0, 30])
+@pytest.mark.parametrize(("workers", "padding"), [(1, 0), (3, 0), (2, 25_000), (3, 40_000)])
+def test_the_lots_of_a_pass_hold_each_row_once(workers, padding, shuffle_buffer):
+    source = source_of("".join(f"click:1 a:{n}\n#{'.' * padding}\n" for n in range(200)), split_bytes=1 << 17)
+    order = Order(shuffle_buffer=shuffle_buffer)
+    lots, found = cut_lots(source, order, workers), []
+    for lot in lots:
+        assert Lot.from_json(lot.to_json()) == lot
+        found += rows_of(list(source.read(order, turns=lot.turns))[lot.part :: lot.parts])
+    assert sorted(row["a"][0] for row in found) == list(range(200))
+    assert len(lots) % workers == 0
+    assert all(lot.parts == (1 if padding else workers) for lot in lots)

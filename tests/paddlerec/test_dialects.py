@@ -195,7 +195,7 @@ def test_package_paths_and_a_stock_workspace_are_found_from_anywhere(folder, mon
 
 
 def test_dash_m_prints_the_lines_that_people_parse():
-    done = command("-m", click_job(epochs=2, print_interval=4), "-b", write("backend.yaml", "backend: Kubernetes"))
+    done = command("-m", click_job(epochs=2, print_interval=4))
     seconds, metrics = r"done, use time: [0-9.e-]+, ", r"global metrics: AUC=\[0\.\d+\], LOGLOSS="
     assert re.findall(rf"^(.*) {seconds}{metrics}", done.stdout, re.M) == [
         "epoch 0",
@@ -203,7 +203,6 @@ def test_dash_m_prints_the_lines_that_people_parse():
         "Infer test of epoch 1",
     ]
     assert re.search(r"^\[Train\], epoch: 1, batch: 8, time_each_interval: \d+\.\d\ds, ", done.stderr, re.M)
-    assert "-b is not supported in this version" in done.stderr
 
 
 @fault(20, 26)

@@ -1,0 +1,179 @@
+"""The task master's rules, and its saved state."""
+
+import shutil
+import sqlite3
+from collections import Counter
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from support import reader_fault, refused, write
+
+from slotrec import CheckpointError
+from slotrec.cluster.master import Master
+from slotrec.cluster.task_store import TaskStore
+from slotrec.cluster.tasks import Entry, Lease, Refusal, Rules, SaveRight, State, TaskQueue
+
+WORKERS = st.sampled_from("abc")
+
+
+def queue_of(size, **rules):
+    return TaskQueue((Entry() for _ in range(size)), Rules(**rules), 0)
+
+
+class Machine(RuleBasedStateMachine):
+    """Beside the queue, a plain account of who holds what, what is done, and how often each task has failed."""
+
+    @initialize(size=st.integers(1, 4), limit=st.integers(0, 2), allowed=st.integers(0, 2))
+    def begin(self, size, limit, allowed):
+        self.queue = queue_of(size, timeout=10, failure_limit=limit, max_failed_tasks=allowed)
+        self.tasks, self.now, self.number, self.granted = set(range(size)), 0, 0, []
+        self.live, self.done, self.failures = {}, set(), Counter()
+        self.saved = deepcopy(self.queue.entries)
+
+    @property
+    def failed(self):
+        return {task for task, times in self.failures.items() if times > self.queue.rules.failure_limit}
+
+    @property
+    def broken(self):
+        return len(self.failed) > self.queue.rules.max_failed_tasks
+
+    def settle(self):
+        if self.done | self.failed == self.tasks and not self.broken:
+            assert set(self.queue.given_up) == self.failed
+            self.number, self.done, self.failures = self.number + 1, set(), Counter()
+
+    def expire(self):
+        for lease in [lease for lease, deadline in self.live.items() if deadline <= self.now]:
+            del self.live[lease]
+            self.failures[lease.task] += 1
+        self.settle()
+
+    @rule(worker=WORKERS, ahead=st.sampled_from([0, 0, 0, 0, -1, 1]))
+    def lease(self, worker, ahead):
+        answer = self.queue.lease(worker, asked := self.number + ahead, self.now)
+        self.expire()
+        free = self.tasks - self.done - self.failed - {lease.task for lease in self.live}
+        if asked < self.number:
+            assert answer == Refusal.OVER
+        elif self.broken:
+            assert answer == Refusal.BROKEN
+        elif asked > self.number or not free:
+            assert answer == Refusal.WAIT
+        else:
+            assert answer.task in free
+            assert answer not in self.granted
+            self.granted.append(answer)
+            self.live[answer] = self.now + 10
+
+    @precondition(lambda self: self.granted)
+    @rule(back=st.integers(0, 5), how=st.sampled_from(["finish", "finish", "release", "fail"]))
+    def acknowledge(self, back, how):
+        lease = self.granted[-1 - back % len(self.granted)]
+        counted = getattr(self.queue, how)(lease, *["why"] * (how == "fail"))
+        assert counted == (self.live.pop(lease, None) is not None)
+        if counted and how == "finish":
+            self.done.add(lease.task)
+        self.failures[lease.task] += counted and how == "fail"
+        self.settle()
+
+    @rule(back=st.integers(1, 5))
+    def renew(self, back):
+        self.queue.renew(leases := self.granted[-back:], self.now)
+        self.live |= {lease: self.now + 10 for lease in leases if lease in self.live}
+
+    @rule(seconds=st.sampled_from([1, 6, 10]))
+    def wait(self, seconds):
+        self.now += seconds
+
+    @rule()
+    def restart(self):
+        self.queue = TaskQueue(deepcopy(self.saved), self.queue.rules, self.now, self.queue.pass_number)
+        self.live = dict.fromkeys(self.live, self.now + 10)
+
+    @invariant()
+    def agrees(self):
+        for task in self.queue.changed:
+            self.saved[task] = deepcopy(self.queue.entries[task])
+        self.queue.changed.clear()
+        assert self.saved == self.queue.entries
+        expected = dict.fromkeys(self.tasks, State.TODO) | dict.fromkeys(self.failed, State.FAILED)
+        expected |= dict.fromkeys(self.done, State.DONE) | {lease.task: State.PENDING for lease in self.live}
+        assert {task: entry.state for task, entry in enumerate(self.queue.entries)} == expected
+        assert self.queue.pass_number == self.number
+
+
+TestRules = Machine.TestCase
+TestRules.settings = settings(max_examples=150, stateful_step_count=40)
+
+
+@reader_fault(16)
+def test_a_pass_whose_last_task_fails_for_good_ends_or_breaks():
+    for allowed, answer in ((1, Refusal.OVER), (0, Refusal.BROKEN)):
+        queue = queue_of(2, failure_limit=0, max_failed_tasks=allowed)
+        queue.finish(queue.lease("a", 0, 0))
+        queue.fail(queue.lease("a", 0, 0), "why")
+        assert queue.lease("a", 0, 0) == answer
+
+
+@reader_fault(17, 18)
+def test_a_trainer_waits_for_what_is_pending_and_a_late_acknowledgement_is_ignored():
+    queue = queue_of(1, timeout=10)
+    first = queue.lease("a", 0, 0)
+    assert queue.lease("b", 0, 9) == Refusal.WAIT
+    second = queue.lease("b", 0, 10)
+    assert (queue.finish(first), queue.pass_number) == (False, 0)
+    assert (queue.finish(second), queue.pass_number) == (True, 1)
+
+
+@reader_fault(22)
+def test_renewing_the_right_to_save_extends_it_and_a_change_writes_one_row():
+    right = SaveRight()
+    asked = [("a", 0), ("b", 5), ("a", 8), ("b", 12), ("b", 18), ("a", 19)]
+    assert [right.request(trainer, 10, now) for trainer, now in asked] == [True, False, True, False, True, False]
+    queue = queue_of(1000)
+    queue.finish(queue.lease("a", 0, 0))
+    assert queue.changed == {0}
+
+
+def stored_master(path="tasks.sqlite", **rules):
+    return Master(Rules(**rules), TaskStore(Path(path)), chunks_per_task=1)
+
+
+def test_state_of_version_1_opens():
+    """Never write this file again. Task 0 is done, 1 is held by "a", 2 has failed once, and "a" may save."""
+    shutil.copy(Path(__file__).parent / "frozen/tasks_v1.sqlite", "tasks.sqlite")
+    master = stored_master()
+    assert master.join("b", [["/data/part", 500]]) == 1
+    assert not master.request_save_model("b", "b", 1)
+    answer = master.lease("b", 1, None)
+    assert (answer.granted, answer.content) == (Lease(2, 3), [[0, 2, 200, 20, 10, 80, 7, "go", 1]])
+    assert master.lease("b", 1, None).granted == Refusal.WAIT
+    assert master.finish("a", Lease(1, 2), None)
+    assert master.finish("b", answer.granted, None)
+    assert stored_master().join("b", [["/data/part", 500]]) == 2
+
+
+def test_a_master_that_starts_again_tries_what_broke_the_pass():
+    master = stored_master(failure_limit=0)
+    master.set_dataset("a", [["f", 1]], [[0]])
+    master.fail("a", master.lease("a", 0, None).granted, "why")
+    assert master.lease("a", 0, None).failures == [([[0]], "why")]
+    assert stored_master(failure_limit=0).lease("a", 0, None).granted == Lease(0, 2)
+
+
+@pytest.mark.parametrize(
+    ("statement", "phrase"),
+    [("PRAGMA user_version = 2", "Upgrade slotrec"), ("PRAGMA application_id = 1", "another program's")],
+)
+def test_state_that_is_not_ours_is_refused(statement, phrase):
+    TaskStore(Path("tasks.sqlite")).close()
+    sqlite3.connect("tasks.sqlite").execute(statement)
+    with refused(CheckpointError, "tasks.sqlite", phrase):
+        stored_master()
+    with refused(CheckpointError, "text", "--state"):
+        stored_master(write("text", "no database, " * 100))
