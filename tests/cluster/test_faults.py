@@ -8,6 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from clusters import STRIKER, Runners, descendants, largest_difference, packed_parts, pids_in, survivors, until
 from support import COMMAND, click_lines, command, fault, write
@@ -24,6 +25,7 @@ STRIKES = {
     "half_async_hung": "self SIGSTOP 15",
     "given_up": "self SIGKILL 15",
     "collective_worker": "self SIGKILL 25",
+    "only_worker": "self SIGKILL 15",
     "poisoned": "self SIGKILL 5",
 }
 
@@ -46,11 +48,12 @@ def ran(tmp_path_factory):
         job.add("sync_worker", **common, **sync, save_step_interval=30)
         job.add("async_server", **common, save_step_interval=20)
         job.add("async_master", **common, save_checkpoint_path=None)
-        job.add("async_worker", **common, epochs=2, log_dir="logs")
+        job.add("async_worker", **common, epochs=2)
         job.add("half_async_hung", **common, distribute_strategy="half_async", task_timeout=4)
         job.add("given_up", **common, distribute_strategy="geo", task_failure_limit=0, max_failed_tasks=1)
         job.add("collective_worker", **common, **collective, save_step_interval=30)
-        job.add("poisoned", **common, task_failure_limit=0)
+        job.add("only_worker", **common, worker_num=1)
+        job.add("poisoned", **common, worker_num=1, task_failure_limit=0)
         write("arm.py", ARM.format(strikes=STRIKES))
         for runner in job.config["runner"]:
             runner["instance_class_path"] = "arm.py"
@@ -100,8 +103,9 @@ def test_a_lost_server_or_master_loses_no_row(passes, runner):
     assert result.metrics["actual_ctr"] == passes("sync")[0].metrics["actual_ctr"]
 
 
-@pytest.mark.parametrize("runner", ["async_worker", "half_async_hung"])
+@pytest.mark.parametrize("runner", ["async_worker", "half_async_hung", "only_worker"])
 def test_a_lost_workers_tasks_move_on_and_its_rows_are_counted_apart(passes, runner):
+    """The only worker's go to the one that takes its place."""
     result = passes(runner)[0]
     assert (result.rows, result.cluster["restarts"]) == (ROWS, 0)
     assert 0 < result.repeated_rows <= max(SIZES)
@@ -132,9 +136,11 @@ def test_a_run_outlives_its_driver_and_goes_on_with_other_servers_or_alone():
     with start() as driver:
         until(lambda: Path("struck").exists() or driver.poll() is not None)
         processes = descendants(driver.pid)
+        folder = Path(psutil.Process(pids_in("logs/master")[0]).environ()["RAY_TMPDIR"])
         driver.kill()
     assert len(processes) >= 7
     assert survivors(processes) == []
+    assert not folder.exists()
 
     Path("struck").unlink()
     write("strike", "3 wait 4")

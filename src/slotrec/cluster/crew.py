@@ -72,6 +72,8 @@ class Crew:
         if member.name not in self._workers or member.starting or self.runner.lock_step:
             raise error
         self._start_worker(self.fleet.replace(member))
+        for worker in self.workers:
+            worker.spare = not all(each.starting for each in self.workers)
         self.servers[0].call("leave", member.name)
         log.warning("%s. Its tasks go to the other workers, and another takes its place.", error)
         return self.master.call("drop", member.name, str(error))

@@ -22,7 +22,7 @@ Ref = Any
 
 POLL_SECONDS = 0.2
 
-_QUIET_START = 20.0
+_QUIET_START, _MOST_FALSE_STARTS = 30.0, 3
 
 
 class Member:
@@ -30,8 +30,9 @@ class Member:
 
     def __init__(self, name: str, options: Mapping[str, Any], folder: Path | None) -> None:
         self.name, self.options, self.log_path = name, options, folder and folder / name
-        self._actor: Any = ray.remote(Host).options(max_concurrency=3, **options).remote(name, self.log_path)
+        self._actor: Any = self._spawn()
         self.starting: Ref = None
+        self.spare = False  # whether the others can go on for as long as it takes to start
         self.about: Any = None
         self.status: Any = None
         self._ping: Ref = None
@@ -39,7 +40,8 @@ class Member:
 
     def start(self, make: Callable[..., Any], *arguments: Any) -> None:
         self.starting, self.silence = self._actor.start.remote(__version__, make, *arguments), 0.0
-        self._ping = self.status = None
+        self._ping, self.status, self.spare = None, None, False
+        self._role, self._false_starts = (make, *arguments), 0
 
     def call(self, method: str, *arguments: Any) -> Ref:
         return self._actor.call.remote(method, *arguments)
@@ -72,7 +74,7 @@ class Member:
             if not is_ready(ref):
                 self.silence += seconds
             elif self.starting:
-                self.about, self.starting, self.silence = self.result(ref), None, 0.0
+                self._hear_start()
             else:
                 (warnings, self.status), self._ping, self.silence = self.result(ref), None, 0.0
         if not (self.starting or self._ping) and now - self._pinged >= POLL_SECONDS:
@@ -82,6 +84,20 @@ class Member:
     def kill(self) -> None:
         with suppress(RayError):
             ray.kill(self._actor)
+
+    def _spawn(self) -> Any:
+        return ray.remote(Host).options(max_concurrency=3, **self.options).remote(self.name, self.log_path)
+
+    def _hear_start(self) -> None:
+        """For a while Ray goes on placing processes on a node that has died."""
+        try:
+            self.about, self.starting, self.silence = self.result(self.starting), None, 0.0
+        except MemberLostError:
+            if self._false_starts == _MOST_FALSE_STARTS:
+                raise
+            self.kill()
+            self._actor, self._false_starts = self._spawn(), self._false_starts + 1
+            self.starting = self._actor.start.remote(__version__, *self._role)
 
 
 class MemberLostError(LostError):
@@ -106,7 +122,7 @@ class Fleet:
     def arrange(self, wanted: Mapping[str, Mapping[str, Any]], folder: Path | None) -> None:
         """Have a process for each name, with these Ray options, and its log in `folder`."""
         for name, member in list(self.members.items()):
-            if wanted.get(name) != member.options or folder != self._folder:
+            if wanted.get(name) != member.options or folder != self._folder or member.starting:
                 self.members.pop(name).kill()
         self._folder = folder
         for name, options in wanted.items():
@@ -158,7 +174,7 @@ class Fleet:
             return
         needs = {key: value for key, value in member.options.items() if key != "scheduling_strategy" and value}
         why = f" It needs a node with {needs} free." if needs else ""
-        if member.silence < self.start_timeout:
+        if member.silence < self.start_timeout or member.spare:
             self.tell([f"{member.name} has not started yet.{why}"])
         else:
             advice = "Add nodes, lower worker_num, server_num or thread_num, or raise start_timeout."

@@ -12,9 +12,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from slotrec.cluster.janitor import swept_after
 from slotrec.cluster.wire import new_token
 from slotrec.core import ConfigError
 from slotrec.core.wording import printable, quote
+
+log = logging.getLogger("slotrec")
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -65,14 +68,16 @@ def confined() -> Iterator[Path]:
 def own_ray() -> Iterator[None]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise ConfigError("this process is connected to Ray already. To run there, use class: cluster_train.")
-    with (
-        confined() as folder,
-        _connected(
+    with confined() as folder, ExitStack() as afterwards:
+        import ray
+
+        with _connected(
             address="local", include_dashboard=False, num_cpus=min(os.cpu_count() or 1, 4), num_gpus=0,
             object_store_memory=_OBJECT_STORE, _temp_dir=str(folder),
-        ),
-    ):  # fmt: skip
-        yield
+        ):  # fmt: skip
+            started = ray._private.worker.global_worker.node.live_processes()
+            afterwards.enter_context(swept_after(folder, [process.pid for _, process in started]))
+            yield
 
 
 @contextmanager
@@ -107,13 +112,17 @@ def _connected(**options: Any) -> Iterator[None]:
     import ray
 
     main, handler = threading.current_thread() is threading.main_thread(), signal.getsignal(signal.SIGTERM)
+    worker: Any = ray._private.worker
+    printer = worker.print_to_stdstream  # of Ray's notices, to standard output, which is for results
     try:
+        worker.print_to_stdstream = lambda notice, **_: log.debug("Ray: %s", notice)
         ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
         if main and handler is not None:
             signal.signal(signal.SIGTERM, handler)
         yield
     finally:
         ray.shutdown(**({"wait_for_processes": True} if options["address"] == "local" else {}))
+        worker.print_to_stdstream = printer
 
 
 @contextmanager

@@ -49,6 +49,7 @@ def by_server(tables: Sequence[Keyed], servers: int) -> tuple[Routes, list[list[
 class Remote(Exchange):
     """By itself it scores. `paused` is the first server's word that this worker is to stop."""
 
+    waits = True
     looks_ahead = True  # asks for the next batch's rows before this one's step
 
     def __init__(self, network: Network, servers: Sequence[Link], terms: Terms) -> None:

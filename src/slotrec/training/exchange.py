@@ -42,6 +42,8 @@ class Update:
 class Exchange:
     """`seconds` is the time that the stepping thread has spent on tables."""
 
+    waits = False  # for other processes, so that reading ahead pays even on one thread
+
     def __init__(self, network: Network, training: bool) -> None:
         self.network, self.training, self.seconds = network, training, 0.0
 
