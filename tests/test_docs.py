@@ -8,6 +8,7 @@ from support import PROJECT, click_lines, refused, write
 
 import slotrec
 from slotrec import metrics, models, reader, recordio
+from slotrec.cluster.backend import Backend
 from slotrec.config import job
 from slotrec.models.catalog import BUILT_IN
 
@@ -26,7 +27,9 @@ def block(page, language, number=0):
 
 def test_every_config_key_is_described():
     keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
-    assert keys - code_words("config", "migrating", "readers", "fine-tuning", "daily") == set()
+    keys |= set(Backend.model_fields)
+    pages = ("config", "migrating", "readers", "fine-tuning", "daily", "cluster", "kubernetes")
+    assert keys - {word.lower() for word in code_words(*pages)} == set()
 
 
 def test_every_model_and_option_is_described():
@@ -38,7 +41,7 @@ def test_every_public_name_is_listed():
     fields = (field.name for field in dataclasses.fields(slotrec.Pass))
     names = {name for package in (slotrec, models, metrics, reader, recordio) for name in package.__all__}
     assert {*names, *fields} - code_words("api") == set()
-    assert {*reader.__all__, *recordio.__all__} - code_words("python-readers", "recordio") == set()
+    assert {*reader.__all__, *recordio.__all__} - code_words("python-readers", "recordio", "task-master") == set()
 
 
 def test_the_examples_of_the_data_path_run(capsys):

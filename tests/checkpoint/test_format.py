@@ -94,3 +94,13 @@ def test_a_version_1_checkpoint_with_counts_and_frozen_weights_goes_on_as_it_did
     assert after["table-0-00000:ids"].tolist() == expected["ids"]
     assert np.array_equal(before["dense:deep.linears.0.weight"], after["dense:deep.linears.0.weight"])
     assert np.array_equal(*(arrays["table-0-00000:factors/weights"][:47] for arrays in (before, after)))
+
+
+def test_a_version_1_checkpoint_from_within_a_clusters_epoch_goes_on_with_the_rows_that_were_left():
+    """Nor these. They have a queue, row-wise states, and files under other names."""
+    shutil.copytree(FROZEN / "v1-cluster", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    assert stored_arrays("ck/steps/epoch_0_batch_5")["table-0-00000:factors/row_squares"].any()
+    (result,) = slotrec.run("job.yaml", ["runner.train.class=train"], resume=True)
+    assert (result.rows, result.metrics["actual_ctr"]) == (expected["rows"], expected["actual_ctr"])
+    assert result.metrics["logloss"] == pytest.approx(expected["logloss"], abs=0.02)

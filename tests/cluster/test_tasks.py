@@ -177,3 +177,21 @@ def test_state_that_is_not_ours_is_refused(statement, phrase):
         stored_master()
     with refused(CheckpointError, "text", "--state"):
         stored_master(write("text", "no database, " * 100))
+
+
+@pytest.mark.parametrize("kills", ["when it is read", "when it is consumed"])
+def test_only_the_task_that_kills_its_workers_fails_for_good(kills):
+    master, poison, done = Master(), 1, []
+    master.load("driver", range(4), Rules(failure_limit=2, max_failed_tasks=1))
+    held = []
+    while len(done) < 3 or not master.report("driver").failures:
+        while len(held) < 2 and isinstance(lease := master.lease("worker", 0, None).granted, Lease):
+            held.append(lease)
+        if poison in [lease.task for lease in (held if kills == "when it is read" else held[:1])]:
+            master.gone("worker")
+            held = []
+        else:
+            assert master.finish("worker", held[0], None)
+            done.append(held.pop(0).task)
+    assert sorted(done) == [0, 2, 3]
+    assert [failure.content for failure in master.report("driver").failures] == [poison]

@@ -110,11 +110,12 @@ def test_an_unknown_key_is_kept_with_a_warning(key, advice, caplog):
 
 
 def test_a_key_that_does_not_act_yet_gets_a_notice_only_if_it_would_have(caplog):
-    unused = "  - {name: other, class: cluster_train, runner_class_path: x.py}\n"
-    load("runner.fit.save_inference_path=out", "runner.fit.worker_num=2", new=unused)
+    unused = "  - {name: other, class: train, save_inference_path: out, save_inference_feed_varnames: [a],\n"
+    unused += "     save_inference_fetch_varnames: [b]}\n"
+    load("runner.fit.save_inference_path=out", new=unused)
     assert not caplog.text
     load("mode=other", new=unused)
-    assert "job.yaml:17: class is not supported" in caplog.text
+    assert "job.yaml:17: save_inference_path is not supported" in caplog.text
 
 
 def test_overrides_are_yaml_and_go_by_name():

@@ -17,6 +17,7 @@ def table_parts(tables: Sequence[Table], shard_bytes: int = SHARD_BYTES) -> Iter
 
 def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states: bool) -> None:
     """Replace the tables' rows. Shards are matched by the names of their arrays, not of their files."""
+    described = checkpoint.manifest.get("tables", {})
     for table in tables:
         table.clear()
     for part in checkpoint.parts:
@@ -27,7 +28,7 @@ def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states:
             for table in tables:
                 if names := [name for name in table.group.specs if f"{name}/weights" in arrays]:
                     # Frozen rows go in by themselves, so that a table on several servers knows where they end.
-                    frozen = max(checkpoint.manifest["tables"][name].get("frozen_rows", 0) for name in names)
+                    frozen = max(described.get(name, {}).get("frozen_rows", 0) for name in names)
                     edge = max(frozen - len(table), 0) if frozen else 0
                     for rows in (slice(edge), slice(edge, None)):
                         if len(arrays["ids"][rows]):

@@ -77,8 +77,7 @@ class Master:
     def drop(self, peer: str, worker: str, reason: str) -> list[Any]:
         """Fail the worker's tasks, and give the contents of all that it was the last to fail."""
         with self._changing() as queue:
-            for lease in queue.leases_of(worker):
-                queue.fail(lease, reason)
+            queue.lose(worker, reason)
             failed = (task for task, entry in enumerate(queue.entries) if entry.worker == worker and entry.failures)
             return [self._contents[task] for task in failed if queue.entries[task].state != "done"]
 
@@ -118,6 +117,9 @@ class Master:
     def lease(self, peer: str, pass_number: int, only: int | None) -> Answer:
         with self._changing() as queue:
             held, timeout = self._held and only is None, queue.rules.timeout
+            queue.expire(time.monotonic())
+            if not (held or queue.broken) and queue.on_trial(peer):
+                return Answer(Refusal.WAIT, timeout)
             granted = Refusal.OVER if held else queue.lease(peer, pass_number, time.monotonic(), only)
             if isinstance(granted, Lease):
                 return Answer(granted, timeout, self._contents[granted.task])
@@ -148,8 +150,7 @@ class Master:
 
     def gone(self, peer: str) -> None:
         with self._changing() as queue:
-            for lease in queue.leases_of(peer):
-                queue.fail(lease, f"{peer} went away while it held the task")
+            queue.lose(peer, f"{peer} went away while it held the task")
 
     def _failures(self, reasons: dict[int, str]) -> list[Failure]:
         return [Failure(self._contents[task], reason) for task, reason in reasons.items()]

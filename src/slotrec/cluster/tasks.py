@@ -111,6 +111,15 @@ class TaskQueue:
         entries = self.entries
         return [Lease(task, entries[task].attempt) for task in self._deadlines if entries[task].worker == worker]
 
+    def lose(self, worker: str, reason: str) -> None:
+        """The task that it took first fails. The others it had only read ahead."""
+        for number, lease in enumerate(self.leases_of(worker)):
+            self.release(lease) if number else self.fail(lease, reason)
+
+    def on_trial(self, worker: str) -> bool:
+        """Whether it holds a task that has failed before. With a second one, it would be unclear which is to blame."""
+        return any(self.entries[lease.task].failures for lease in self.leases_of(worker))
+
     def expire(self, now: float) -> None:
         for task in [task for task, deadline in self._deadlines.items() if deadline <= now]:
             entry = self.entries[task]

@@ -35,7 +35,7 @@ class Compute:
         if runner.device == "gpu":
             return cls(f"cuda:{runner.gpus[0]}", threads, "bf16" if runner.precision == "bf16" else "fp32")
         cpu = torch.cpu.get_capabilities()
-        precision = runner.precision
+        precision = runner.precision if runner.trains else "fp32"
         if precision == "auto":
             precision = "bf16" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
         # On AMD's processors torch's default float32 library, MKL, runs at less than half of oneDNN's speed.

@@ -50,7 +50,11 @@ def step_through(
                             yield step, Place(after, reading.tally, reading.seconds, reading.expected_rows)
                 yield None, Place(lot, Tally() if lot.part else reading.tally, reading.seconds, None)
 
-    with stepper.running(), closing(prefetch(prepared(), depth if threads > 1 or exchange.waits else 0)) as items, closing(source):
+    with (
+        stepper.running(),
+        closing(prefetch(prepared(), depth if threads > 1 or exchange.waits else 0)) as items,
+        closing(source),
+    ):
         started = time.perf_counter()
         for step, place in exchange.feed(items):
             if step is None:
