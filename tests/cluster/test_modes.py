@@ -10,7 +10,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from clusters import SLOTS, Runners, addresses_of, descendants, largest_difference, packed_parts, survivors, weights_of
+from clusters import (
+    SLOTS,
+    Runners,
+    addresses_of,
+    descendants,
+    largest_difference,
+    packed_parts,
+    pids_in,
+    survivors,
+    weights_of,
+)
 from support import PROJECT, click_lines, fault, refused, write
 
 import slotrec
@@ -117,6 +127,9 @@ def ran(tmp_path_factory):
             seen.processes |= set(descendants()) - before
             hosts, listening = addresses_of(seen.processes)
             seen.hosts, seen.listening = seen.hosts | hosts, max(seen.listening, listening)
+            seen.maps = [
+                Path(f"/proc/{pids_in(f'logs/{name}')[-1]}/maps").read_text() for name in ("master", "worker.0")
+            ]
             seen.commands = {" ".join(process.cmdline()) for process in descendants()}
 
     with chdir(seen.folder):
@@ -231,6 +244,10 @@ def test_each_process_has_a_log(passes):
     names = {"master", *(f"{role}.{number}" for role in ("worker", "server") for number in range(3))}
     assert {log.name for log in Path("logs").iterdir()} == names
     assert "sync/sync epoch 1: took" in Path("logs/worker.1").read_text()
+
+
+def test_the_master_never_loads_torch(ran):
+    assert ["libtorch" in maps for maps in ran.maps] == [False, True]
 
 
 def test_all_sockets_are_on_loopback_and_nothing_is_left(ran):

@@ -1,5 +1,6 @@
 """What a driver and its workers tell each other."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,6 +99,10 @@ class Result:
     scores: Arrays = field(default_factory=dict)
     tally: Tally = field(default_factory=Tally)
     lines: list[tuple[int, bytes]] = field(default_factory=list)
+
+    def sealed(self) -> bytes:
+        """The master only passes it on. To open it, it would have to import torch."""
+        return pickle.dumps(self, 5)
 
 
 @dataclass

@@ -5,6 +5,7 @@ under way, and the weights and the queue's position are at one point, which is w
 """
 
 import logging
+import pickle
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -177,7 +178,7 @@ class Supervision:
     def _take(self, report: Report) -> None:
         state = self._state
         result: Result
-        for result in report.results:
+        for result in map(pickle.loads, report.results):
             state.scores.merge(result.scores)
             state.batches, state.tally = state.batches + result.batches, state.tally + result.tally
             self._lines += [(self._lots[result.number].first, place, line) for place, line in result.lines]

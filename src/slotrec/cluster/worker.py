@@ -205,5 +205,5 @@ class _Work:
         self._leases.close()
 
     def _acknowledge(self, how: str, result: Result) -> None:
-        self._leases.end(how, self._held[result.number], replace(result, scores=self._scores.state()))
+        self._leases.end(how, self._held[result.number], replace(result, scores=self._scores.state()).sealed())
         self._result, self._scores = None, Scores(self._exchange.network.model)
