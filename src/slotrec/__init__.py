@@ -7,6 +7,7 @@ from slotrec.core.version import __version__
 
 if TYPE_CHECKING:
     from slotrec.api import run
+    from slotrec.api.predictor import Predictor, fit, load
 
 __all__ = [
     "CheckpointError",
@@ -14,9 +15,12 @@ __all__ = [
     "DataError",
     "Interrupted",
     "Pass",
+    "Predictor",
     "SlotrecError",
     "TrainingError",
     "__version__",
+    "fit",
+    "load",
     "run",
 ]
 
@@ -26,4 +30,8 @@ def __getattr__(name: str) -> Any:
         from slotrec.api import run
 
         return run
+    if name in ("Predictor", "fit", "load"):
+        from slotrec.api import predictor
+
+        return getattr(predictor, name)
     raise AttributeError(f"module 'slotrec' has no attribute {name!r}")

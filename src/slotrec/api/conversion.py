@@ -49,6 +49,9 @@ def convert_job(
     with open_feeds(job) as feeds:
         plans = []
         for dataset in datasets:
+            if dataset.weight or any(feature.shares for feature in dataset.features.values()):
+                problem = "records have no place for a table's weights or shared ids. Train on the table itself."
+                raise job.places.error(("dataset", dataset.name), problem)
             source = open_without_model(job, feed := feeds[dataset.name], _labels(job, feeds[dataset.name]))
             source.batch_size = rows_per_record(source.layout.schema)
             name = "".join(c if c.isalnum() or c in "-_" else f"%{ord(c):02x}" for c in dataset.name)
@@ -59,6 +62,8 @@ def convert_job(
             plans.append((feed, source, path, targets))
         for feed, source, path, targets in plans:
             order = [name for name in _declared_order(feed) if name in source.layout.names]
+            if source.layout.table:
+                order = list(dict.fromkeys((*source.layout.schema.labels, *source.layout.names)))
             rows = skipped = 0
             for target, files in targets.items():
                 part = source.over(files)

@@ -16,6 +16,7 @@ from slotrec.paddlerec.hooks import Hooks
 from slotrec.paddlerec.readers import converter_of
 from slotrec.paddlerec.weights import paddle_weights
 from slotrec.training import Stages, plan_job, run_tasks
+from slotrec.training.boards import check_boards, write_to_board
 from slotrec.training.datasets import open_without_model
 from slotrec.training.feeds import Feeds, files_of
 
@@ -28,7 +29,12 @@ def open_feeds(job: Job) -> closing[Feeds]:
     return closing(Feeds(job, partial(converter_of, job)))
 
 
-def run_job(job: Job, resume: bool, report: Callable[[Pass], None]) -> None:
+def run_job(job: Job, resume: bool, on_pass: Callable[[Pass], None]) -> None:
+    def report(result: Pass) -> None:
+        on_pass(result)
+        write_to_board(job, result)
+
+    check_boards(job)
     with open_feeds(job) as feeds:
         if debugged := [dataset for dataset in job.datasets if dataset.reader_debug_mode]:
             for dataset in debugged:

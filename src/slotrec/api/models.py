@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Callable
 from pathlib import Path
 
+from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job, Phase
 from slotrec.core import ConfigError
 from slotrec.core.wording import listing, printable, quote, suggest
@@ -43,10 +44,7 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
     written = Path(phase.model)
     path = next(filter(os.path.isfile, (written, job.folder / written)), None)
     if path and not is_paddle_code(path):
-        model = load_model_file(path)
-        return ModelChoice(
-            model.__name__, model, code=hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
-        )
+        return _own(path)
     place = job.places.of(*key)
     if choice := stock_model(path or written):
         if changed := changed_file(path or written, choice.name):
@@ -71,3 +69,22 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
         )
     problem = "is Paddle code, which slotrec cannot run" if path else "does not exist"
     raise job.places.error(key, f"the model file {printable(str((path or written).absolute()))} {problem}.\n{advice}")
+
+
+def stored_model(checkpoint: Checkpoint, file: str | os.PathLike[str] | None) -> ModelChoice:
+    """A checkpoint runs no code that it names, so a model of one's own has to be given."""
+    name = checkpoint.manifest["network"]["model"]
+    if file is not None:
+        if not Path(file).is_file():
+            raise ConfigError(f"the model file {printable(str(Path(file).absolute()))} does not exist. Correct it.")
+        return _own(Path(file))
+    if name not in BUILT_IN or checkpoint.manifest.get("model_code"):
+        raise ConfigError(f"{checkpoint} is of your own model {quote(name)}. Name its Python file with --model.")
+    return ModelChoice(name, BUILT_IN[name])
+
+
+def _own(path: Path) -> ModelChoice:
+    model = load_model_file(path)
+    return ModelChoice(
+        model.__name__, model, code=hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+    )

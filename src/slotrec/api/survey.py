@@ -26,12 +26,12 @@ def survey_rows(source: Source, shown: int = 3) -> list[str]:
         labels += batch.labels.sum(0, dtype=np.float64)
         low, high, batches = np.minimum(low, batch.dense.min(0)), np.maximum(high, batch.dense.max(0)), batches + 1
     tally = reading.tally
-    slots = [(n, "label", f"mean {total / tally.rows:.4g}") for n, total in zip(schema.labels, labels, strict=True)]
-    slots += [(name, "sparse", f"{n / tally.rows:.3g} ids a row") for name, n in zip(schema.sparse, ids, strict=True)]
+    slots = [(n, "label", f"mean {total / tally.used:.4g}") for n, total in zip(schema.labels, labels, strict=True)]
+    slots += [(name, "sparse", f"{n / tally.used:.3g} ids a row") for name, n in zip(schema.sparse, ids, strict=True)]
     slots += [(name, "dense", f"{low[at].min():g} to {high[at].max():g}") for name, at in schema.dense_columns.items()]
     width = max(len("slot"), *(len(name) for name, _, _ in slots))
     return [
-        _headline(source.name, tally.rows, len(source.files), tally.skipped, batches * source.keeps_batches),
+        _headline(source.name, tally.used, len(source.files), tally.skipped, batches * source.keeps_batches),
         *first,
         f"  {'slot':<{width}}  kind    coverage",
         *(

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from slotrec.cli import records
+from slotrec.cli import records, tables
 from slotrec.cli.master import master
 from slotrec.cli.options import Config, Overrides
 from slotrec.cli.output import Summary, start_logging
@@ -16,7 +16,8 @@ from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(records.app, name="records")
-app.command()(master)
+for command in (tables.init, tables.predict, tables.report, master):
+    app.command()(command)
 
 Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]
 SummaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pass's figures as JSON.")]
@@ -94,6 +95,8 @@ def _run(config: Path, overrides: list[str] | None, resume: bool, summary: Path 
         from slotrec.api.jobs import run_job
 
         run_job(job, resume, record)
+    if not record.as_paddlerec:
+        tables.tell_next(job)
 
 
 @app.command()
@@ -111,7 +114,7 @@ def check(
 
         from slotrec.config import native_tree
 
-        print(yaml.safe_dump(native_tree(job), sort_keys=False, width=120), end="")
+        print(yaml.safe_dump(native_tree(job.tree), sort_keys=False, width=120), end="")
         return
 
     from slotrec.api.jobs import check_job

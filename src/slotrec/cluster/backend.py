@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from slotrec.config.document import Key, Places, parse, read_text
-from slotrec.config.job import Count, Processes, Section
+from slotrec.config.section import Count, Processes, Section
 from slotrec.config.validation import build_options, report_unknown
 from slotrec.core.wording import printable, quote
 

@@ -61,6 +61,8 @@ class Data:
     layout: Layout
     cache: bool
     converted: bool
+    batch_size: int
+    max_bad_rows: int
 
 
 @dataclass(frozen=True, kw_only=True)

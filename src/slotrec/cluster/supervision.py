@@ -76,10 +76,10 @@ class Supervision:
             raise TrainingError(f"{printable(plan.title)}: every task has failed.")
         if not state.given_up or state.tally.rows:
             plan.source.conclude(state.tally, plan.order)
-        if state.scores.rows != state.tally.rows and not (state.given_up or plan.order.drop_last):
+        if state.scores.rows != state.tally.used and not (state.given_up or plan.order.drop_last):
             raise DataError(
                 f"dataset {quote(plan.source.name)}: the workers took {count(state.scores.rows, 'row')} of "
-                f"{state.tally.rows:,}, so they did not all read the same.\n"
+                f"{state.tally.used:,}, so they did not all read the same.\n"
                 "Give every node the same files, and see that the reader's rows follow from its input and its seed."
             )
 
@@ -126,7 +126,8 @@ class Supervision:
         files = tuple(replace(file, path=file.path.absolute()) for file in source.files)
         return Stretch(
             terms=terms, blueprint=network.blueprint.to_json(), order=plan.order, compute=plan.compute,
-            data=Data(source.name, files, source.layout, source.cache, source.converter is not None),
+            data=Data(source.name, files, source.layout, source.cache, source.converter is not None,
+                      source.batch_size, source.max_bad_rows),
             lots={task: state.lots[number] for task, number in enumerate(self._lots) if number in state.lots},
             state={name: value.numpy() for name, value in network.model.state_dict().items()}, dense=dense,
             frozen={**network.frozen, **{name: None for table in network.tables for name in table.frozen}},
@@ -180,6 +181,7 @@ class Supervision:
         result: Result
         for result in map(pickle.loads, report.results):
             state.scores.merge(result.scores)
+            state.mark()
             state.batches, state.tally = state.batches + result.batches, state.tally + result.tally
             self._lines += [(self._lots[result.number].first, place, line) for place, line in result.lines]
             if result.lot:

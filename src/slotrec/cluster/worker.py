@@ -58,6 +58,8 @@ class Worker:
         if self._runner.strategy == "collective":
             self._server = self._resources.enter_context(closing(Served(host, setup.token, TableServer)))
             self._group = self._resources.enter_context(closing(Group(host)))
+        if any(dataset.features for dataset in job.datasets):
+            import slotrec.data.sheets  # noqa: F401 (for its kernels)
         load_kernels()
         computes = {phase.name: self._compute(phase) for phase in phases}
         self.about = About(
@@ -130,9 +132,8 @@ class Worker:
 
     def _source(self, data: Data) -> Source:
         if data.name not in self._sources or self._sources[data.name][0] != data:
-            dataset = self._job.config.dataset[data.name]
             source = Source(
-                data.name, data.files, data.layout, batch_size=dataset.batch_size, max_bad_rows=dataset.max_bad_rows,
+                data.name, data.files, data.layout, batch_size=data.batch_size, max_bad_rows=data.max_bad_rows,
                 cache=data.cache, converter=self._feeds.converter(data.name) if data.converted else None,
             )  # fmt: skip
             self._sources[data.name] = data, source
@@ -166,7 +167,8 @@ class _Work:
         )
         self._held: dict[int, Lease] = {}
         self._result: Result | None = None
-        self._scores = Scores(exchange.network.model)
+        self._new_scores = partial(Scores, exchange.network.model, stretch.data.layout.scoring, stretch.terms.training)
+        self._scores = self._new_scores()
         self._meter = Meter(printable(stretch.title), interval, (stretch.terms.training, stretch.order.epoch), None)
 
     def lots(self) -> Iterator[Lot]:
@@ -206,4 +208,4 @@ class _Work:
 
     def _acknowledge(self, how: str, result: Result) -> None:
         self._leases.end(how, self._held[result.number], replace(result, scores=self._scores.state()).sealed())
-        self._result, self._scores = None, Scores(self._exchange.network.model)
+        self._result, self._scores = None, self._new_scores()

@@ -25,6 +25,7 @@ _TEXT_KEYS = frozenset({
     "name", "mode", "phases", "dataset_name", "sparse_slots", "dense_slots", "label", "workspace", "data_path",
     "init_model_path", "save_checkpoint_path", "save_step_path", "selected_gpus", "outputs", "pipe_command",
     "init_pretraining_model_path", "done_file", "train_data_dir", "test_data_dir", "model_save_path", "infer_load_path",
+    "positive", "negative", "missing_values", "weight", "group", "segments", "column", "of", "shares", "separator",
 })  # fmt: skip
 _NULL, _MERGE, _TIME, _LIST, _MAP = (
     f"tag:yaml.org,2002:{name}" for name in ("null", "merge", "timestamp", "seq", "map")

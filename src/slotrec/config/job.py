@@ -3,74 +3,49 @@
 import copy
 import os
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, model_validator
 
 from slotrec.config import slots
 from slotrec.config.document import Key, Places
+from slotrec.config.features import Decimal, Delimiter, Encoding, Features, LabelRules, MetricName
 from slotrec.config.overrides import NAMED_LISTS
+from slotrec.config.section import (
+    Count,
+    Day,
+    Folder,
+    Interval,
+    Listed,
+    Lower,
+    Names,
+    NoBool,
+    Patterns,
+    Positive,
+    Processes,
+    Rate,
+    Seconds,
+    Section,
+    Text,
+    Texts,
+)
 from slotrec.core import DenseSlot
-from slotrec.core.wording import printable, quote
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"must be a number, not {str(value).lower()}")
-    return value
-
-
-def _day(value: Any) -> date:
-    try:
-        return date.fromisoformat(str(value).strip())
-    except ValueError:
-        raise ValueError(f"must be a day like 20260131, not {quote(value)}") from None
-
-
-def _interval(value: Any) -> Any:
-    if _number(value) in (0, "0"):
-        raise ValueError("must be 1 or more, or -1 for the default, not 0")
-    return None if value == -1 else value
-
-
-Lower = BeforeValidator(_lower)
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)]
-Positive = Annotated[int, Field(ge=1, le=2**31 - 1), BeforeValidator(_number)]
-Processes = Annotated[int, Field(ge=1, le=4096), BeforeValidator(_number)]
-Count = Annotated[int, Field(ge=0, le=2**63 - 1), BeforeValidator(_number)]
-Rate = Annotated[float, Field(ge=0, le=1e30), BeforeValidator(_number)]
-Seconds = Annotated[Rate, Field(gt=0, le=1e6)]
-Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Day = Annotated[date, BeforeValidator(_day)]
-Interval = Annotated[Positive | None, BeforeValidator(_interval)]
-Folder = Annotated[str | None, BeforeValidator(lambda value: value or None)]
-
-
-class Section(BaseModel):
-    """Unknown keys are kept: PaddleRec's readers rely on that."""
-
-    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, protected_namespaces=())
+from slotrec.core.wording import printable
 
 
 class Dataset(Section):
     name: str
-    data_path: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed), Field(min_length=1)]
+    data_path: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Listed, Field(min_length=1)]
     type: Annotated[Literal["dataloader", "queuedataset", "inmemorydataset"], Lower] = "dataloader"
-    format: Annotated[Literal["slot", "libfm", "libsvm", "multislot", "recordio"] | None, Lower] = None
+    format: Annotated[
+        Literal["slot", "libfm", "libsvm", "multislot", "recordio", "csv", "tsv", "parquet", "jsonl"] | None, Lower
+    ] = None
     sparse_slots: Annotated[tuple[str, ...], PlainValidator(slots.sparse_slots)] = ()
     dense_slots: Annotated[tuple[DenseSlot, ...], PlainValidator(slots.dense_slots)] = ()
-    label: Names | None = None
-    padding: Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_number)] | None = 0
+    label: Annotated[Texts, Field(min_length=1)] | None = None
+    label_rules: Annotated[LabelRules, Field(alias="label", default_factory=dict)]
+    padding: Annotated[int, Field(ge=-(2**63), lt=2**64), NoBool] | None = 0
     batch_size: Positive = 512
     shuffle_buffer: Count = 65_536
     drop_last: bool = False
@@ -84,6 +59,20 @@ class Dataset(Section):
     pipe_command: Folder = None
     pipe_timeout: Seconds = 300.0
     outputs: Annotated[tuple[str | DenseSlot, ...], PlainValidator(slots.outputs)] = ()
+    group: Text | None = None
+    segments: Texts = ()
+    metrics: Annotated[tuple[MetricName, ...], Listed] = ()
+    # Of tables.
+    features: Features = Field(default_factory=dict)
+    weight: Text | None = None
+    min_count: Positive = 1
+    missing_values: Texts | None = None
+    fit_rows: Positive | None = None
+    header: bool = True
+    delimiter: Delimiter = None
+    decimal: Decimal = None
+    encoding: Encoding = None
+    quoting: bool = True
 
 
 class Phase(Section):
@@ -136,7 +125,8 @@ class HyperParameters(Section):
 
 
 class Validation(Section):
-    dataset_name: str
+    dataset_name: str | None = None
+    holdout: Annotated[Rate, Field(gt=0, lt=1)] | None = None
     metric: Annotated[str | None, Lower] = None
     goal: Annotated[Literal["max", "min"] | None, Lower] = None
     min_delta: Rate = 0.0
@@ -144,6 +134,12 @@ class Validation(Section):
     decay_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     decay_patience: Positive = 1
     min_learning_rate: Rate = 0.0
+
+    @model_validator(mode="after")
+    def _has_rows(self) -> Self:
+        if (self.dataset_name is None) == (self.holdout is None):
+            raise ValueError("needs either a dataset_name or a holdout, which is a share of the training rows")
+        return self
 
 
 class Periods(Section):
@@ -196,11 +192,12 @@ class Runner(Section):
     start_epoch: Count = 0
     end_epoch: Count | None = None
     runner_result_dump_path: Folder = None
+    tensorboard_path: Folder = None
     init_pretraining_model_path: Folder = None
     freeze: Patterns = ()
     reset: Patterns = ()
     finetuning_aspect_varnames: Patterns = ()
-    weight_names: dict[str, str | None] = {}
+    weight_names: dict[str, str | None] = Field(default_factory=dict)
     trainer_class: Folder = None
     instance_class_path: Folder = None
     network_class_path: Folder = None
@@ -288,7 +285,7 @@ class Job:
     def datasets(self) -> list[Dataset]:
         """Those that these runners read."""
         names = {phase.dataset_name for runner in self.runners for phase in self.phases_of(runner)}
-        names |= {runner.validation.dataset_name for runner in self.runners if runner.validation}
+        names |= {runner.validation.dataset_name or "" for runner in self.runners if runner.validation}
         return [dataset for name, dataset in self.config.dataset.items() if name in names]
 
     def find_file(self, key: Key, written: str) -> Path:
@@ -301,8 +298,6 @@ class Job:
         return [phase for name, phase in self.config.phase.items() if name in runner.phases]
 
 
-def native_tree(job: Job) -> dict[str, Any]:
-    """The job as a config that needs no translation and no override."""
-    return copy.deepcopy(
-        {key: list(value.values()) if key in NAMED_LISTS else value for key, value in job.tree.items()}
-    )
+def native_tree(tree: dict[str, Any]) -> dict[str, Any]:
+    """A job's `tree` as a config that needs no translation and no override."""
+    return copy.deepcopy({key: list(value.values()) if key in NAMED_LISTS else value for key, value in tree.items()})

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from slotrec.config.document import Key, Places
+from slotrec.config.features import Feature, LabelRule
 from slotrec.config.job import (
     Config,
     Dataset,
@@ -15,10 +16,10 @@ from slotrec.config.job import (
     Periods,
     Phase,
     Runner,
-    Section,
     TableLimits,
     Validation,
 )
+from slotrec.config.section import Section
 from slotrec.config.validation import build_options, report_unknown
 from slotrec.core.wording import nearest, quote
 
@@ -66,7 +67,7 @@ def tidy_keys(tree: dict[str, Any], places: Places) -> None:
 
 
 def _keys(kind: type[Section]) -> list[str]:
-    return [field.alias or name for name, field in kind.model_fields.items()]
+    return list(dict.fromkeys(field.alias or name for name, field in kind.model_fields.items()))
 
 
 def _move_places(places: Places, moves: Mapping[Key, Key], depth: int) -> None:
@@ -126,6 +127,9 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[Key, dict[str, Any], type[
     for section, kind in _ENTRIES.items():
         for name, entry in tree[section].items():
             yield from below((section, name), entry, kind)
+            for key, child in (("features", Feature), ("label", LabelRule)) if kind is Dataset else ():
+                for column, node in entry[key].items() if isinstance(entry.get(key), dict) else ():
+                    yield from below((section, name, key, column), node, child)
 
 
 def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], places: Places) -> None:
@@ -139,7 +143,7 @@ def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], pl
             (*key, name),
             known,
             places,
-            strict=kind in (Optimizer, Validation, Periods, TableLimits),
+            strict=kind in (Optimizer, Validation, Periods, TableLimits, Feature, LabelRule),
             hint=_home_of(name),
         )
 

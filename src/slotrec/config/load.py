@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from slotrec.config.columns import check_columns
 from slotrec.config.document import Key, Places, dotted, parse, read_text
 from slotrec.config.inactive import inactive_notices
 from slotrec.config.job import Config, Job
@@ -19,6 +20,7 @@ from slotrec.core.wording import printable, quote, suggest
 
 log = logging.getLogger("slotrec")
 
+_SCORING = ("group", "segments", "metrics")
 _PATH_KEY = re.compile(r".*_path|model|data_converter|trainer_class|file")
 
 
@@ -61,6 +63,8 @@ def load_job(
     )
     job = Job(checked, places, folder, tree, path, written)
     _check_references(job)
+    for dataset in job.datasets:
+        check_columns(job, dataset)
     for notice in dict.fromkeys(inactive_notices(job)):
         log.warning("%s", notice)
     return job
@@ -104,8 +108,14 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
     tree.setdefault("mode", list(runners))
     first = next(iter(datasets.values()))
     for dataset in datasets.values():
-        if not any(dataset.get(key) for key in ("sparse_slots", "dense_slots", "format", "data_converter", "outputs")):
-            inherited = ["sparse_slots", "dense_slots", "format", "label", "padding", "hash_ids", "outputs"]
+        own = [
+            key for key in ("sparse_slots", "dense_slots", "data_converter", "outputs", "features") if dataset.get(key)
+        ]
+        if not own and first.get("features"):  # how a table is saved is each file's own matter
+            inherited = ["features", "label", "weight", "min_count", "missing_values", "header", "hash_ids", *_SCORING]
+            dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
+        elif not (own or dataset.get("format")):
+            inherited = ["sparse_slots", "dense_slots", "format", "label", "padding", "hash_ids", "outputs", *_SCORING]
             inherited += ["pipe_command", "pipe_timeout", "data_converter", "reader_class_name", "stateful_reader"]
             inherited += ["type"] * ("data_converter" in first)
             dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
@@ -154,7 +164,7 @@ def _check_references(job: Job) -> None:
         for name in runner.phases:
             expect((*key, "phases"), name, "phase", config.phase)
             expect(("phase", name, "dataset_name"), config.phase[name].dataset_name, "dataset", config.dataset)
-        for name in ("runner_result_dump_path", "log_dir"):
+        for name in ("runner_result_dump_path", "log_dir", "tensorboard_path"):
             if is_url(getattr(runner, name) or ""):
                 raise job.places.error((*key, name), f"{name} cannot be a URL. Name a path on this machine.")
         if (runner.cluster, runner.device) == ("local", "gpu") and runner.worker_num != len(set(runner.gpus)):
@@ -169,5 +179,5 @@ def _check_references(job: Job) -> None:
             if config.dataset[phase.dataset_name].stateful_reader:
                 problem = "a reader's state lasts for one pass, so it cannot serve periods. Hash its ids instead."
                 raise job.places.error(("dataset", phase.dataset_name, "stateful_reader"), problem)
-        if runner.validation:
+        if runner.validation and runner.validation.dataset_name is not None:
             expect((*key, "validation", "dataset_name"), runner.validation.dataset_name, "dataset", config.dataset)

@@ -1,8 +1,8 @@
 """Rows in memory: ragged ids, dense values and labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,6 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from slotrec.core.errors import ConfigError
 from slotrec.core.schema import Schema
 from slotrec.core.wording import quote, suggest
+
+# The names of notes. A segment column's is SEGMENT and then its name, and holds texts.
+WEIGHT, GROUP, SEGMENT = "weight", "group", "segment:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +66,16 @@ class Ragged:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """ids: one bag for each row and sparse slot, row by row. dense: [rows, width]. labels: [rows, labels]."""
+    """ids: one bag for each row and sparse slot, row by row. dense: [rows, width]. labels: [rows, labels].
+
+    notes: what else is known of each row and is no input, such as its WEIGHT and its GROUP.
+    """
 
     schema: Schema
     ids: Ragged
     dense: NDArray[np.float32]
     labels: NDArray[np.float32]
+    notes: Mapping[str, NDArray[Any]] = field(default_factory=dict)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -79,10 +86,16 @@ class Batch:
             Ragged.concat([part.ids for part in parts]),
             np.concatenate([part.dense for part in parts]),
             np.concatenate([part.labels for part in parts]),
+            {name: np.concatenate([part.notes[name] for part in parts]) for name in parts[0].notes},
         )
 
     def __len__(self) -> int:
         return len(self.dense)
+
+    @property
+    def weights(self) -> NDArray[np.float32] | None:
+        """Each row's, if the dataset gives them any."""
+        return self.notes.get(WEIGHT)
 
     def slot_number(self, name: str) -> int:
         if name not in self.schema.sparse:

@@ -19,11 +19,17 @@ class DenseSlot:
 
 @dataclass(frozen=True, slots=True)
 class Schema:
-    """The slots of a row, by name. Labels are in neither `sparse` nor `dense`."""
+    """The slots of a row, by name. Labels are in neither `sparse` nor `dense`.
+
+    shared: for a sparse slot that uses another's ids, (slot, other).
+    real: for a label that is a quantity, (label, its mean, its standard deviation).
+    """
 
     sparse: tuple[str, ...] = ()
     dense: tuple[DenseSlot, ...] = ()
     labels: tuple[str, ...] = ()
+    shared: tuple[tuple[str, str], ...] = ()
+    real: tuple[tuple[str, float, float], ...] = ()
 
     @property
     def dense_width(self) -> int:
@@ -40,12 +46,14 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         dense = [[slot.name, list(slot.shape)] for slot in self.dense]
-        return {"sparse": list(self.sparse), "dense": dense, "labels": list(self.labels)}
+        more = {name: list(map(list, own)) for name in ("shared", "real") if (own := getattr(self, name))}
+        return {"sparse": list(self.sparse), "dense": dense, "labels": list(self.labels), **more}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
         dense = tuple(DenseSlot(name, tuple(shape)) for name, shape in stored["dense"])
-        return cls(tuple(stored["sparse"]), dense, tuple(stored["labels"]))
+        shared, real = (tuple(map(tuple, stored.get(name, ()))) for name in ("shared", "real"))
+        return cls(tuple(stored["sparse"]), dense, tuple(stored["labels"]), shared, real)
 
 
 @dataclass(frozen=True, slots=True)

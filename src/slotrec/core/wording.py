@@ -1,6 +1,8 @@
 """Small pieces that messages are made of."""
 
 import difflib
+import re
+import unicodedata
 from collections.abc import Iterable
 
 _LONGEST_NAME = 100
@@ -54,3 +56,8 @@ def suggest(name: str, choices: Iterable[str]) -> str:
 
 def ending(status: int) -> str:
     return f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+
+
+def folded(name: str) -> str:
+    """A column's name without what people write differently: letter case, and spaces, dashes or underscores."""
+    return " ".join(re.findall(r"[^\s_\ufeff\u200b-]+", unicodedata.normalize("NFKC", name).casefold()))

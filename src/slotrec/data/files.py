@@ -2,35 +2,42 @@
 
 import glob
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from slotrec.core import DataError
 from slotrec.core.lines import wide_encoding
 from slotrec.core.remote import AnyPath, RemotePath, as_path, size_of
 from slotrec.core.wording import printable
+from slotrec.data.sheet import Sheet
 from slotrec.recordio.chunks import MAGIC
 
 _REQUESTS_AT_ONCE = 16
-_PACKINGS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", MAGIC: "recordio"}
-_REFUSED = {
-    b"PK\x03\x04": "a zip archive or a spreadsheet",
-    b"PAR1": "a Parquet file",
-    b"\xfd7zXZ": "an xz file",
-    b"BZh91AY": "a bzip2 file",
-}
+_PACKINGS = {
+    b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd", b"\xfd7zXZ": "xz",
+    **{b"BZh%d1AY" % level: "bzip2" for level in range(1, 10)}, b"PK\x03\x04": "zip", b"PAR1\x15": "parquet",
+    MAGIC: "recordio",
+}  # fmt: skip
+_REFUSED = {b"\xd0\xcf\x11\xe0": "a spreadsheet", b"ARROW1\0\0": "an Arrow file"}
+_BOOKKEEPING = re.compile(r"_(SUCCESS|(common_)?metadata|(started|committed)_[0-9]+)")  # what Spark leaves
 
 
 @dataclass(frozen=True, slots=True)
 class DataFile:
-    """`packing` is "gzip", "zstd", "recordio", a wide encoding, or None for plain bytes, which can be cut anywhere."""
+    """packing: a compression, "recordio", "parquet", a wide encoding, or None for bytes that can be cut anywhere.
+
+    sheet: what a look at it has found, if it is a table. encoding: of its text, if that is declared.
+    """
 
     path: AnyPath
     size: int
     packing: str | None
+    sheet: Sheet | None = field(default=None, compare=False)
+    encoding: str | None = None
 
     @property
     def holds_records(self) -> bool:
@@ -71,6 +78,7 @@ def list_files(
 
 def _remote_files(pattern: RemotePath, where: str, may_be_empty: bool) -> list[DataFile]:
     below = (path for root in pattern.matches() for path in (root.visible() if root.is_dir() else [root]))
+    below = (path for path in below if not _BOOKKEEPING.fullmatch(path.name))
     if (
         not (found := sorted({path for path in below if path.size is not None or path.is_file()}, key=str))
         and not may_be_empty
@@ -95,7 +103,7 @@ def _walk(path: Path, above: tuple[tuple[int, int], ...]) -> Iterator[Path]:
         raise DataError(f"{printable(str(path))}: a pipe or a device cannot be read twice. Save the data to a file.")
     elif identity not in above:  # else a link to a folder that is being walked
         for child in path.iterdir():
-            if not child.name.startswith("."):
+            if not (child.name.startswith(".") or _BOOKKEEPING.fullmatch(child.name)):
                 yield from _walk(child, (*above, identity))
 
 
@@ -104,10 +112,10 @@ def _describe(path: AnyPath) -> DataFile:
         start, size = file.read(8), size_of(path)
     for mark, kind in _REFUSED.items():
         if start.startswith(mark):
-            raise DataError(
-                f"{printable(str(path))}: this is {kind}. Give text that is plain, or packed with gzip or zstd."
-            )
+            raise DataError(f"{printable(str(path))}: this is {kind}. Save it as CSV or Parquet.")
     packing = next((name for mark, name in _PACKINGS.items() if start.startswith(mark)), None)
     if size and not packing and path.suffix.lower() == ".recordio":  # its start is damaged, which reading will tell
         packing = "recordio"
+    if size and not packing and path.suffix.lower() == ".parquet":
+        packing = "parquet"
     return DataFile(path, size, packing or wide_encoding(start))

@@ -2,9 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.config import LabelRule
 from slotrec.core import Schema
+from slotrec.data.sheet import Dialect
+
+if TYPE_CHECKING:  # it needs Arrow and kernels of its own, which other formats are spared
+    from slotrec.features import Transform
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,6 +21,39 @@ class IdRule:
 
     length: int | None = None
     size: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Holdout:
+    """A `share` of the rows, drawn by their places alone, is held out. A source has those, or the others."""
+
+    share: float
+    held: bool
+
+    def keeps(self, first: int, rows: int) -> NDArray[np.bool_]:
+        draws = np.arange(first + 1, first + 1 + rows, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
+            draws = (draws ^ draws >> np.uint64(shift)) * np.uint64(factor)
+        return (draws < self.share * 2.0**64) == self.held
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """The metrics that a dataset asks for beside the model's, and the columns or slots that they go by."""
+
+    metrics: tuple[str, ...] = ()
+    group: str | None = None
+    segments: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """labels: the column and the rule of each of the schema's."""
+
+    transform: "Transform"
+    dialect: Dialect = field(default_factory=Dialect)
+    labels: Mapping[str, LabelRule] = field(default_factory=dict)
+    weight: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +67,7 @@ class Layout:
     """
 
     schema: Schema
-    format: Literal["slot", "libfm", "recordio"] = "slot"
+    format: Literal["slot", "libfm", "recordio", "table"] = "slot"
     padding: int | None = 0
     real_labels: frozenset[str] = frozenset()
     binary: bool = True
@@ -34,6 +75,9 @@ class Layout:
     hash_ids: bool = False
     outputs: tuple[str, ...] = ()
     places: Mapping[str, str] = field(default_factory=dict)
+    table: Table | None = None
+    holdout: Holdout | None = None
+    scoring: Scoring = Scoring()
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from slotrec.core.wording import count
 from slotrec.data.records import ChunkRun
 from slotrec.data.source import Order, Position, Source
-from slotrec.data.splits import SPLIT_BYTES
+from slotrec.data.splits import SPLIT_BYTES, Split
 
 _LEAST_SPLITS, _ROWS_A_SPLIT, _LOTS_A_WORKER = 8, 4096, 4
 _SPLITS_NAMED = 4
@@ -52,9 +52,11 @@ class Lot:
         for number in sorted(source.split_order(order)[self.first : self.stop].tolist()):
             if isinstance(split := source.splits[number], ChunkRun):
                 places.append(f"{split.file} chunks {split.chunks[0].number} to {split.chunks[-1].number}")
-            else:
+            elif isinstance(split, Split):
                 whole = (split.start, split.stop) == (0, split.file.size)
                 places.append(str(split.file) if whole else f"{split.file} bytes {split.start:,} to {split.stop:,}")
+            else:
+                places.append(str(split))
         rest = len(places) - _SPLITS_NAMED
         return batches + ", ".join(places[:_SPLITS_NAMED]) + (f" and {count(rest, 'more split')}" if rest > 0 else "")
 

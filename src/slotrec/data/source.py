@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,15 @@ from slotrec.data.blocks import BlockReader, Piece
 from slotrec.data.converted import ConvertedBlocks, StreamedBlocks
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout
+from slotrec.data.notes import with_notes
 from slotrec.data.records import ChunkSplits, RecordBlocks, first_part
 from slotrec.data.samples import Converter
 from slotrec.data.splits import SPLIT_BYTES, Splits
 from slotrec.data.tally import Tally
-from slotrec.data.window import Window
+from slotrec.data.window import Window, take_rows
+
+if TYPE_CHECKING:
+    from slotrec.data.sheets import SheetBlocks, SheetSplits
 
 log = logging.getLogger("slotrec")
 
@@ -67,19 +71,28 @@ class Order:
 
 
 class Source:
+    """One that is `quiet` warns of nothing, as another will read the same rows."""
+
     def __init__(
         self, name: str, files: Sequence[DataFile], layout: Layout, *,
         batch_size: int, max_bad_rows: int = 0, cache: bool = False, split_bytes: int = SPLIT_BYTES,
-        converter: Converter | None = None,
+        converter: Converter | None = None, quiet: bool = False,
     ) -> None:  # fmt: skip
         self.name, self.files, self.layout = name, files, layout
         self.batch_size, self.max_bad_rows = batch_size, max_bad_rows
         self.cache, self.converter = cache, converter
         self.whole, self.keeps_batches = bool(converter and converter.whole), bool(converter and converter.batches)
         self.packed = self.whole or any(file.packing and not file.holds_records for file in files)
-        self.splits: Splits | ChunkSplits
-        self.blocks: BlockReader | StreamedBlocks | RecordBlocks
-        if converter:
+        self.splits: Splits | ChunkSplits | SheetSplits
+        self.blocks: BlockReader | StreamedBlocks | RecordBlocks | SheetBlocks
+        self._counted: int | None = None  # the rows, where that is known beforehand
+        if layout.table:
+            from slotrec.data import sheets
+
+            self.files = sheets.looked_at(files, layout)
+            self.splits = sheets.SheetSplits(self.files)
+            self.blocks, self._counted = sheets.SheetBlocks(self.splits, layout, cache), self.splits.rows
+        elif converter:
             self.splits = Splits(files, converter.split_bytes)
             self.blocks = (
                 StreamedBlocks(files, layout, cache, converter)
@@ -94,7 +107,7 @@ class Source:
             self.splits = Splits(files, split_bytes)
             self.blocks = BlockReader(self.splits, split_bytes, layout, max_bad_rows, cache)
         self.rows: int | None = None  # known after a whole pass
-        self._said: set[str] = set()
+        self._said, self._quiet = set[str](), quiet
 
     @property
     def fingerprint(self) -> str:
@@ -130,6 +143,10 @@ class Source:
 
     def split_order(self, order: Order) -> NDArray[np.int64]:
         generator = order.generator(_SPLIT_ORDER)
+        if (
+            self._counted is not None and self._counted <= order.shuffle_buffer
+        ):  # so that the format makes no difference
+            return np.arange(len(self.splits))
         if self.allowed(order).shuffle_buffer:
             return generator.permutation(len(self.splits))
         if order.shuffle_files and self.files:
@@ -159,22 +176,25 @@ class Source:
             raise (DataError if tally.skipped else NoRowsError)(
                 f"{name} has no rows: nothing{bad} is in {listing(self.files)}.\nCheck {self.layout.at('data_path')}."
             )
-        if self.allowed(order).drop_last and tally.rows < self.batch_size:
+        if not tally.used:
+            problem = f"{name} gets none of the {count(tally.rows, 'row')} in {listing(self.files)}."
+            raise DataError(f"{problem}\nAdd rows, or change or remove the holdout.")
+        if self.allowed(order).drop_last and tally.used < self.batch_size:
             raise DataError(
-                f"{name} has {count(tally.rows, 'row')}, fewer than one batch, and drop_last "
+                f"{name} has {count(tally.used, 'row')}, fewer than one batch, and drop_last "
                 f"would leave none.\nLower {self.layout.at('batch_size')}, or remove drop_last."
             )
-        self.rows = tally.rows
+        self.rows = tally.used
         self.warn_of_absent_slots(tally, whole=True)
-        if tally.skipped:
+        if tally.skipped and not self._quiet:
             log.warning("%s: skipped %s.", name, count(tally.skipped, "bad row"))
         if self.is_news("remarks"):
-            for remark in tally.remarks():
+            for remark in tally.remarks(self.layout):
                 self.say(logging.INFO, remark)
 
     def is_news(self, topic: str) -> bool:
         """True once for each topic, so that later epochs do not repeat a warning."""
-        news = topic not in self._said
+        news = topic not in self._said and not self._quiet
         self._said.add(topic)
         return news
 
@@ -242,6 +262,7 @@ class Reading:
                 if window is None:
                     start = replace(start, turn=piece.turn, piece=piece.piece, before=self.tally)
                     window = self._spent.pop() if self._spent else Window(self._order.shuffle_buffer)
+                piece = self._own_part(piece, int(order[piece.turn]))
                 self._account(piece)
                 started = time.thread_time()
                 window.add(piece.block.rows)
@@ -251,6 +272,17 @@ class Reading:
                     window, start = None, replace(start, window=start.window + 1)
         if window is not None:
             yield self._closed(window, start.window), start
+
+    def _own_part(self, piece: Piece, split: int) -> Piece:
+        block, layout = piece.block, self._source.layout
+        if layout.holdout:
+            first = (split << 40) + (piece.piece << 24) if block.first is None else block.first
+            kept = np.flatnonzero(layout.holdout.keeps(first % 2**63, len(block.rows)))
+            tally = replace(block.tally, elsewhere=len(block.rows) - kept.size)
+            block = replace(block, rows=take_rows(block.rows, kept), tally=tally)
+        if not layout.table and (layout.scoring.group or layout.scoring.segments):
+            block = replace(block, rows=with_notes(block.rows, layout.scoring))
+        return piece if block is piece.block else replace(piece, block=block)
 
     def _closed(self, window: Window, number: int) -> Window:
         number += self._turns.start << 32 if self._turns else 0
@@ -272,7 +304,7 @@ class Reading:
         self.tally += block.tally
         self._seconds[0] += piece.seconds
         if source.rows is None and not source.packed:
-            self.expected_rows = self.tally.rows * len(source.splits) // (piece.turn + 1)
+            self.expected_rows = self.tally.used * len(source.splits) // (piece.turn + 1)
         source.check_labels(self.tally)
         for place in block.tally.cut_lines:
             warning = f"{place}: the last line has no line break and lacks slots, which were padded. Is the file cut?"

@@ -4,15 +4,18 @@ A line ends at LF or CR, so CRLF leaves an empty line behind, which parsers skip
 to the split that holds its first byte.
 """
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import re
+import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import IO, cast
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +23,7 @@ from numpy.typing import NDArray
 from slotrec.core import DataError
 from slotrec.core.lines import wide_encoding
 from slotrec.core.remote import RemotePath
+from slotrec.core.wording import printable
 from slotrec.data.files import DataFile
 
 SPLIT_BYTES = 2 << 20
@@ -27,6 +31,7 @@ LONGEST_LINE = 4 << 20
 SLACK = 32  # bytes past the end of a text that a parser may read
 
 _LOOKAHEAD, _A_REQUEST = 1 << 14, 1 << 20
+_OPENERS: dict[str | None, Callable[[IO[bytes]], Any]] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _LINE_END = re.compile(rb"[\r\n]")
 
 
@@ -103,7 +108,7 @@ def read_range(split: Split, buffer: bytearray) -> Text:
     stop = end.start() if end else filled
     last_line = max(buffer.rfind(b"\n", 0, stop), buffer.rfind(b"\r", max(stop - LONGEST_LINE - 1, 0), stop)) + 1
     if stop - last_line > LONGEST_LINE:
-        raise _too_long(file, base + last_line)
+        raise too_long(file, base + last_line)
     stop += end is not None
     first = 0
     if split.start:
@@ -120,10 +125,10 @@ def range_buffer(split_bytes: int) -> bytearray:
 def read_packed(file: DataFile, piece_bytes: int) -> Iterator[Text]:
     """A packed file's lines, about `piece_bytes` at a time."""
     offset, rest = 0, b""
-    for block in _unpack(file, piece_bytes):
+    for block in unpack(file, piece_bytes):
         first_end = _LINE_END.search(block)
         if len(rest) + (first_end.start() if first_end else len(block)) > LONGEST_LINE:
-            raise _too_long(file, offset)
+            raise too_long(file, offset)
         rest += block
         if first_end:
             cut = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
@@ -145,15 +150,25 @@ def _unpacking(file: DataFile, stream: IO[bytes]) -> IO[bytes]:
             f"{file}: this is a RecordIO file, and the dataset's reader or command takes lines of text.\n"
             "To use its records as they are, set format: recordio on the dataset."
         )
+    if file.packing == "parquet":
+        raise DataError(f"{file}: this is a Parquet file. Declare its columns as features; `slotrec init` does that.")
+    if file.packing == "zip":
+        archive = zipfile.ZipFile(stream)
+        names = [n for n in archive.namelist() if not (n.endswith("/") or n.startswith("__MACOSX") or "/." in f"/{n}")]
+        if len(names) != 1:
+            kind = "a spreadsheet" if {"[Content_Types].xml", "mimetype"} & set(names) else None
+            fix = "Save it as CSV or Parquet." if kind else "Unpack it, or zip each file by itself."
+            raise DataError(f"{file}: this is {kind or f'a zip archive of {len(names)} files'}. {fix}")
+        return archive.open(names[0])
     if file.packing == "zstd":
         import pyarrow
 
         source = stream if isinstance(file.path, RemotePath) else pyarrow.OSFile(str(file.path))
         return pyarrow.CompressedInputStream(source, "zstd")
-    return cast(IO[bytes], gzip.open(stream)) if file.packing == "gzip" else stream
+    return _OPENERS[file.packing](stream) if file.packing in _OPENERS else stream
 
 
-def _unpack(file: DataFile, block_bytes: int) -> Iterator[bytes]:
+def unpack(file: DataFile, block_bytes: int) -> Generator[bytes]:
     """The file as UTF-8, in blocks."""
     try:
         with (
@@ -161,23 +176,24 @@ def _unpack(file: DataFile, block_bytes: int) -> Iterator[bytes]:
             closing(_unpacking(file, stored)) as stream,
         ):
             block = stream.read(max(block_bytes, 4))
-            encoding = wide_encoding(block)
+            encoding = wide_encoding(block) or file.encoding
             decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
             while block:
                 yield decoder.decode(block).encode() if decoder else block
                 block = stream.read(block_bytes)
             if decoder:
                 decoder.decode(b"", final=True)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, RuntimeError, UnicodeError) as error:
         raise DataError(
-            f"{file}: this {file.packing or 'text'} file is damaged or cut short ({error}).\nCopy or write it again."
+            f"{file}: this {file.packing or 'text'} file is damaged or cut short ({printable(str(error))}).\n"
+            "Copy or write it again."
         ) from None
 
 
 def locate(file: DataFile, offset: int) -> str:
     """ "FILE:LINE" for a byte of the unpacked file. It reads all that comes before, so it is for errors only."""
     line, after_cr = 1, False
-    for block in _unpack(file, SPLIT_BYTES):
+    for block in unpack(file, SPLIT_BYTES):
         block, offset = block[:offset], offset - len(block)
         line += block.count(b"\n") - (after_cr and block.startswith(b"\n"))
         if b"\r" in block:
@@ -188,7 +204,7 @@ def locate(file: DataFile, offset: int) -> str:
     return f"{file}:{line}"
 
 
-def _too_long(file: DataFile, offset: int) -> DataError:
+def too_long(file: DataFile, offset: int) -> DataError:
     return DataError(
         f"{locate(file, offset)}: the line is longer than the limit of {LONGEST_LINE >> 20} MiB.\n"
         "Write one row a line, and check that this is a text file."

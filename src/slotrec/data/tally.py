@@ -12,7 +12,10 @@ _MOST_NAMES = 200
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """padded: for each slot, the rows that lack it. undeclared_names: a sample. cut_lines: places."""
+    """padded: for each slot, the rows that lack it. undeclared_names: a sample. cut_lines: places.
+
+    elsewhere: of the rows, those on the other side of a holdout. blank: a table's rows that have only separators.
+    """
 
     rows: int = 0
     skipped: int = 0
@@ -24,6 +27,12 @@ class Tally:
     padded: dict[str, int] = field(default_factory=dict)
     undeclared_names: list[str] = field(default_factory=list)
     cut_lines: list[str] = field(default_factory=list)
+    elsewhere: int = 0
+    blank: int = 0
+
+    @property
+    def used(self) -> int:
+        return self.rows - self.elsewhere
 
     def __add__(self, other: Self) -> Self:
         merged: dict[str, Any] = {}
@@ -43,7 +52,9 @@ class Tally:
             if not self.rows or self.padded.get(name, 0) < self.rows:
                 continue
             near = nearest(name, self.undeclared_names, cutoff=0.5)
-            if whole or near:
+            if layout.table and whole:
+                yield name, f"feature {quote(name)} is missing in every row ({layout.at('features')})."
+            elif whole or near:
                 key = "sparse_slots" if name in layout.schema.sparse else "dense_slots"
                 extent = "the data" if whole else f"the first {count(self.rows, 'row')}"
                 hint = f"\nThe data has {quote(near)}, which is not declared. Did you mean that?" if near else ""
@@ -52,14 +63,17 @@ class Tally:
                     f"slot {quote(name)} never occurs in {extent}, so it is all padding ({layout.at(key)}).{hint}",
                 )
 
-    def remarks(self) -> Iterator[str]:
+    def remarks(self, layout: Layout) -> Iterator[str]:
         """What was read in a way that a user should know of, though nothing need be wrong."""
-        if partly := [f"{quote(name)} in {rows:,}" for name, rows in self.padded.items() if 0 < rows < self.rows]:
+        partly = [f"{quote(name)} in {rows:,}" for name, rows in self.padded.items() if 0 < rows < self.rows]
+        if partly and not layout.table:
             more = f" and {len(partly) - 8} more slots" if len(partly) > 8 else ""
             yield f"absent slots were padded: {', '.join(partly[:8])}{more} of {count(self.rows, 'row')}."
         if self.undeclared:
             yield f"ignored {count(self.undeclared, 'token')} of undeclared slots: {listing(self.undeclared_names)}."
         if self.other_case:
             yield f"{count(self.other_case, 'token')} named a declared slot in another letter case, and counted as it."
+        if self.blank:
+            yield f"passed over {count(self.blank, 'row')} with nothing but separators."
         if self.comments:
             yield f"passed over {count(self.comments, 'comment line')}."

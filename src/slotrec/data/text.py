@@ -26,9 +26,12 @@ class Bad(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """first: the place of its first row, where the format can tell without reading all before it."""
+
     rows: Batch
     tally: Tally
     bad_lines: Sequence[Bad]
+    first: int | None = None
 
 
 class TextParser:
@@ -38,7 +41,7 @@ class TextParser:
         self._layout, schema = layout, layout.schema
         self._slots, self._names, self._buckets = _describe_slots(layout)
         self._padding = np.array([] if layout.padding is None else [layout.padding % 2**64], np.uint64).view(np.int64)
-        width = schema.dense_width + len(schema.labels)
+        width = schema.dense_width + max(len(schema.labels), layout.format == "libfm")
         rows = max(_CELLS // (len(schema.sparse) + width), 1)
         self._numbers = _scratch(np.float32, rows, width)
         self._offsets = _scratch(np.int64, rows * len(schema.sparse) + 1)
@@ -93,7 +96,12 @@ class TextParser:
         ids = Ragged(self._ids[:used].copy(), self._offsets[: rows * len(schema.sparse) + 1].copy(), weights)
         state[k.ROWS] = state[k.USED] = state[k.WEIGHTED] = 0
         width = schema.dense_width
-        return Batch(schema, ids, self._numbers[:rows, :width].copy(), self._numbers[:rows, width:].copy())
+        return Batch(
+            schema,
+            ids,
+            self._numbers[:rows, :width].copy(),
+            self._numbers[:rows, width:][:, : len(schema.labels)].copy(),
+        )
 
     def _tally(self, text: Text, state: list[int], padded: list[int], rows: int, skipped: int) -> Tally:
         names: list[str] = []

@@ -406,7 +406,7 @@ def parse_slots(
 def parse_libfm(
     text: U8, end: int, slots: I64x2, fold: bool, state: I64, ids: I64, weights: F32, offsets: I64, numbers: F32x2
 ) -> int:
-    """Parse `label id:value ...`. `slots` describes the features and then the label."""
+    """Parse `label id:value ...`. `slots` describes the features and then the label, if one is needed."""
     while state[POSITION] < end:
         row, used = state[ROWS], state[USED]
         first = _first_token(text, state[POSITION])
@@ -417,9 +417,11 @@ def parse_libfm(
         if row == numbers.shape[0]:
             return FULL
         label, at = _real(text, first)
-        binary = slots[1, LIMIT] > 0
+        binary = len(slots) > 1 and slots[1, LIMIT] > 0
         if at < 0 or not _is_space(peek(text, at)) or (binary and label != 0 and math.fabs(label) != 1):
-            return _fail(state, BAD_LABEL, first, 1, 0)
+            if len(slots) > 1:
+                return _fail(state, BAD_LABEL, first, 1, 0)
+            at = first
         at = _skip_blanks(text, at)
         if word(text, at) & 0xFFFFFFFF == _QID:
             token, at = at, _integer(text, at + 4)[1]

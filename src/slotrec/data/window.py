@@ -53,7 +53,8 @@ class Window:
         offsets = joined("offsets", old.offsets, new.offsets[1:] + old.values.size)
         ids = Ragged(joined("ids", old.values, new.values), offsets, weights)
         dense, labels = joined("dense", held.dense, block.dense), joined("labels", held.labels, block.labels)
-        self._rows = Batch(block.schema, ids, dense, labels)
+        notes = {name: joined(f"note {name}", held.notes[name], own) for name, own in block.notes.items()}
+        self._rows = Batch(block.schema, ids, dense, labels, notes)
 
     def close(self, generator: np.random.Generator | None) -> None:
         """Fix the order of the rows: as added or, given a generator, shuffled."""
@@ -75,7 +76,8 @@ def take_rows(batch: Batch, rows: NDArray[np.int64]) -> Batch:
         rows, slots, ids.values, ids.offsets, _NO_WEIGHTS if ids.weights is None else ids.weights, batch.dense,
         values, offsets, _NO_WEIGHTS if weights is None else weights, dense,
     )  # fmt: skip
-    return Batch(batch.schema, Ragged(values, offsets, weights), dense, batch.labels[rows])
+    notes = {name: own[rows] for name, own in batch.notes.items()}
+    return Batch(batch.schema, Ragged(values, offsets, weights), dense, batch.labels[rows], notes)
 
 
 @kernel

@@ -2,6 +2,6 @@
 
 from slotrec.metrics.auc import AUC
 from slotrec.metrics.base import Mean, Metric
-from slotrec.metrics.click import ClickMetrics
+from slotrec.metrics.click import ClickMetrics, RealMetrics
 
-__all__ = ["AUC", "ClickMetrics", "Mean", "Metric"]
+__all__ = ["AUC", "ClickMetrics", "Mean", "Metric", "RealMetrics"]

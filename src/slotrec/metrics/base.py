@@ -49,3 +49,8 @@ class Mean(Metric):
 
     def merge(self, state: Arrays) -> None:
         self._sums += state["sums"]
+
+
+def part_of(state: Arrays, name: object) -> Arrays:
+    """Those arrays of a joint state that are named NAME/..., without that."""
+    return {key.partition("/")[2]: array for key, array in state.items() if key.startswith(f"{name}/")}

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from slotrec.core import Batch, Schema, TableSpec
-from slotrec.metrics import ClickMetrics, Metric
+from slotrec.metrics import ClickMetrics, Metric, RealMetrics
 from slotrec.models.inputs import Inputs
 
 Labels = Literal["binary", "real", "none"]
@@ -27,6 +27,7 @@ class Model(nn.Module):
     Config: a dataclass, filled from `hyper_parameters`.
     tables: the tables that the loop keeps, looks up and updates for the model.
     labels: what the dataset's labels must be; with "none", every slot is an input.
+    tasks: the columns of its `logit`, if it has one for each label.
     row_wise: true if a row's outputs and loss depend on no other row, and all randomness comes
         from `slotrec.models.Dropout`. Threads may then share each batch, which is faster.
     """
@@ -37,22 +38,39 @@ class Model(nn.Module):
 
     labels: ClassVar[Labels] = "binary"
     row_wise: bool = False
+    tasks: int = 1
 
     def __init__(self, config: Any, schema: Schema) -> None:
         super().__init__()
         self.tables: dict[str, TableSpec] = {}
+        self._labels, self._real = schema.labels, {schema.labels.index(name): scale for name, *scale in schema.real}
 
     @abstractmethod
     def forward(self, inputs: Inputs) -> Tensor | Outputs:
         """Named outputs, each [batch, ...]. A bare tensor is the output "logit"."""
 
     def loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
-        """The mean over the rows."""
-        return nn.functional.binary_cross_entropy_with_logits(outputs["logit"].reshape(len(inputs)), inputs.label())
+        """The mean over the rows, each times its weight. `logit` is the first label's, or has a column for each."""
+        means, weight = [], inputs.weight
+        for task, logits in enumerate(outputs["logit"].reshape(len(inputs), -1).T):
+            if task in self._real:
+                mean, std = self._real[task]
+                losses = 0.5 * (logits - (inputs.label(task) - mean) / std).square()
+            else:
+                losses = nn.functional.binary_cross_entropy_with_logits(logits, inputs.label(task), reduction="none")
+            means.append((losses if weight is None else losses * weight).mean())
+        return sum(means[1:], means[0])
 
     def metrics(self) -> list[Metric]:
         """Fresh metrics for one pass."""
-        return [ClickMetrics()] if self.labels == "binary" else []
+        metrics: list[Metric] = []
+        for task in range(self.tasks):
+            prefix = f"{self._labels[task].lower()}_" if self.tasks > 1 else ""
+            if task in self._real and type(self).loss is Model.loss:
+                metrics.append(RealMetrics("logit", task, prefix, *self._real[task]))
+            elif self.labels == "binary" and task not in self._real:
+                metrics.append(ClickMetrics("logit", task, prefix))
+        return metrics
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """Add slots to a batch before lookup (`Batch.with_slot`). Runs ahead of the step, so it reads no weights."""

@@ -61,7 +61,8 @@ class Factorization(FusedModel):
         is_factor[0] = work.gradients["dense"][:] = 0
         loss = _step(
             found.vectors, found.inverse, found.weights, found.offsets, found.per_row,
-            work.dense(self.fields.dense_columns), dense, work.parameters["bias"][0], labels, work.scale, is_factor,
+            work.dense(self.fields.dense_columns), dense, work.parameters["bias"][0], labels, work.weights, work.scale,
+            is_factor,
             np.empty((found.per_row + len(dense) + 1, len(is_factor)), np.float32),
             logits, slopes, found.gradient, work.gradients["dense"],
         )  # fmt: skip
@@ -76,7 +77,7 @@ class Factorization(FusedModel):
 @kernel
 def _step(
     vectors: F32x2, inverse: I32, weights: F32, offsets: I64, bags: int, values: F32x2, dense: F32x2, bias: float,
-    labels: F32, scale: float, is_factor: F32, fields: F32x2,
+    labels: F32, row_weights: F32, scale: float, is_factor: F32, fields: F32x2,
     logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
 ) -> float:  # fmt: skip
     """Add each row's score to `logits`, and add its gradients; returns the summed log loss.
@@ -103,8 +104,8 @@ def _step(
             factor = load(is_factor, d, LANES)
             logit += total(pairs * factor + summed * (1 - factor))
         softplus = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
-        loss += softplus - labels[row] * logit
-        logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale
+        loss += (softplus - labels[row] * logit) * row_weights[row]
+        logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale * row_weights[row]
 
         for d in range(0, width, LANES):
             factor = load(is_factor, d, LANES) * slopes[row]

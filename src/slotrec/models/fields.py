@@ -34,8 +34,10 @@ class DeepOptions:
     use_batchnorm: bool = False
     dropout_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
-    def mlp(self, width: int) -> MLP:
-        return MLP(width, self.fc_sizes, activation=self.act, batch_norm=self.use_batchnorm, dropout=self.dropout_rate)
+    def mlp(self, width: int, out: int = 1) -> MLP:
+        return MLP(
+            width, self.fc_sizes, out, activation=self.act, batch_norm=self.use_batchnorm, dropout=self.dropout_rate
+        )
 
 
 class Fields:

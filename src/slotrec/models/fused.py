@@ -35,6 +35,11 @@ class Work:
     def labels(self) -> Array:
         return np.ascontiguousarray(self.batch.labels[self.rows, 0])
 
+    @property
+    def weights(self) -> Array:
+        weights = self.batch.weights
+        return np.ones(self.rows.stop - self.rows.start, np.float32) if weights is None else weights[self.rows]
+
     def dense(self, columns: list[int]) -> Array:
         return self.batch.dense[self.rows].take(columns, axis=1)
 
@@ -47,8 +52,11 @@ class FusedModel(Model):
         """The mean loss and the outputs."""
 
     def fusable(self, mlp_kernels: bool) -> bool:
-        """False in a user's subclass, which may have changed the mathematics but not the kernels."""
-        own = type(self).__module__.startswith("slotrec.")
+        """False in a user's subclass, which may have changed the mathematics but not the kernels.
+
+        Those are for one binary label.
+        """
+        own = type(self).__module__.startswith("slotrec.") and self.tasks == 1 and not self._real
         layers = (layer for layer in self.modules() if isinstance(layer, MLP))
         plain_layers = all(mlp_kernels and layer.tuned and not layer.dropout.rate for layer in layers)
         return own and plain_layers and all(parameter.requires_grad for parameter in self.parameters())
@@ -73,19 +81,19 @@ class Deep:
         _unflatten(self._sums, *self._reading, self._stack.backward(slopes.reshape(-1, 1), self._gradients))
 
 
-def log_loss(logits: Array, labels: Array, scale: float) -> tuple[float, Array]:
+def log_loss(logits: Array, labels: Array, weights: Array, scale: float) -> tuple[float, Array]:
     """The mean, and `scale` times each row's derivative."""
     slopes = np.empty_like(logits)
-    return _log_loss(logits, labels, scale, slopes) / len(logits), slopes
+    return _log_loss(logits, labels, weights, scale, slopes) / len(logits), slopes
 
 
 @kernel
-def _log_loss(logits: F32, labels: F32, scale: float, slopes: F32) -> float:
+def _log_loss(logits: F32, labels: F32, weights: F32, scale: float, slopes: F32) -> float:
     loss = 0.0
     for row in range(logits.size):
         softplus = max(logits[row], 0.0) + math.log1p(math.exp(-abs(logits[row])))
-        loss += softplus - labels[row] * logits[row]
-        slopes[row] = (math.exp(logits[row] - softplus) - labels[row]) * scale
+        loss += (softplus - labels[row] * logits[row]) * weights[row]
+        slopes[row] = (math.exp(logits[row] - softplus) - labels[row]) * scale * weights[row]
     return loss
 
 

@@ -41,7 +41,7 @@ class Inputs:
         lookup: Callable[[str, Tensor, str | None], Tensor],
     ) -> None:  # fmt: skip
         self._batch, self._rows, self._tables, self._device, self._lookup = batch, rows, tables, device, lookup
-        self.dense = self._tensor(batch.dense[rows])
+        self.dense, self.weight_read = self._tensor(batch.dense[rows]), False
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -87,11 +87,18 @@ class Inputs:
         shape = _named({slot.name: slot.shape for slot in schema.dense}, name, "dense slot")
         return self.dense[:, schema.dense_columns[name]].reshape(len(self), *shape)
 
-    def label(self, name: str | None = None) -> Tensor:
-        """[batch] as float32; the first label by default."""
+    def label(self, name: str | int | None = None) -> Tensor:
+        """[batch] as float32, by name or by number; the first label by default."""
         columns = {label: i for i, label in enumerate(self._batch.schema.labels)}
-        column = _named(columns, name or next(iter(columns), "label"), "label")
+        name = name if isinstance(name, str) else [*columns, "label"][name or 0]
+        column = _named(columns, name, "label")
         return self._tensor(self._batch.labels[self._rows, column])
+
+    @property
+    def weight(self) -> Tensor | None:
+        """[batch], if the dataset gives its rows weights."""
+        self.weight_read = True
+        return None if self._batch.weights is None else self._tensor(self._batch.weights[self._rows])
 
     def _tensor(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -50,7 +50,7 @@ class Hooks:
             self._session.clear()
 
     def _context(self, context: Context) -> dict[str, Any]:
-        runner, tree = context.tasks[0].runner, native_tree(self._job)
+        runner, tree = context.tasks[0].runner, native_tree(self._job.tree)
         phases = [phase for phase in tree["phase"] if phase["name"] in runner.phases]
         modes, clustered = framework.EngineMode, bool(runner.cluster)
         engine = {None: modes.SINGLE, "local": modes.LOCAL_CLUSTER, "joined": modes.CLUSTER}[runner.cluster]

@@ -24,6 +24,7 @@ class TableGroup:
     specs: Mapping[str, TableSpec]
     pooled: tuple[str, ...]
     unpooled: tuple[Unpooled, ...]
+    shared: tuple[tuple[str, str], ...] = ()
 
     @property
     def name(self) -> str:
@@ -47,9 +48,13 @@ class TableGroup:
         ends = np.cumsum([spec.dim for spec in self.specs.values()]).tolist()
         return {name: slice(end - spec.dim, end) for (name, spec), end in zip(self.specs.items(), ends, strict=True)}
 
+    def owner(self, slot: str) -> str:
+        """The slot whose ids it uses."""
+        return dict(self.shared).get(slot, slot)
+
     def space(self, slot: str) -> int:
         """The id space of a slot. A row's key is (space, id)."""
-        return 0 if self.spec.share_ids else name_hash(slot)
+        return 0 if self.spec.share_ids else name_hash(self.owner(slot))
 
     def per_column(self, attribute: str) -> NDArray[np.float32]:
         specs = self.specs.values()
@@ -61,7 +66,7 @@ def group_tables(specs: Mapping[str, TableSpec], schema: Schema) -> list[TableGr
     for name, spec in specs.items():
         reading = (spec.pooled(schema), spec.unpooled, (spec.pooling, spec.share_ids, spec.size, spec.whole))
         members.setdefault(reading, {})[name] = spec
-    groups = [TableGroup(found, pooled, unpooled) for (pooled, unpooled, _), found in members.items()]
+    groups = [TableGroup(found, pooled, unpooled, schema.shared) for (pooled, unpooled, _), found in members.items()]
     for group in groups:
         _check(group, schema)
     return groups
@@ -76,6 +81,6 @@ def _check(group: TableGroup, schema: Schema) -> None:
                 f"which must be a dense slot of its length, {read.length}."
             )
     owners: dict[int, str] = {}
-    for slot in () if group.spec.share_ids else group.slots:
+    for slot in () if group.spec.share_ids else map(group.owner, group.slots):
         if (owner := owners.setdefault(group.space(slot), slot)) != slot:
             raise ConfigError(f"the slot names {listing([owner, slot])} have the same checksum. Rename one.")

@@ -5,7 +5,7 @@ import logging
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +14,9 @@ from slotrec.checkpoint import Checkpoint
 from slotrec.core import CheckpointError, ConfigError, Schema, TableSpec
 from slotrec.core.wording import quote
 from slotrec.models import Model
+
+if TYPE_CHECKING:
+    from slotrec.features import Transform
 
 log = logging.getLogger("slotrec")
 
@@ -47,13 +50,14 @@ class ModelChoice:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`padding` and `hash_ids` are here because rows must be read alike wherever the network is used."""
+    """`padding`, `hash_ids` and `transform` are here because rows must be read alike wherever the network is used."""
 
     choice: ModelChoice
     options: Any
     schema: Schema
     padding: int | None
     hash_ids: bool
+    transform: "Transform | None" = None
 
     def build(self, seed: int) -> Model:
         with _torch_generator, torch.random.fork_rng(devices=[]):
@@ -77,6 +81,7 @@ class Blueprint:
             "schema": self.schema.to_json(),
             "padding": self.padding,
             "hash_ids": self.hash_ids,
+            **({"features": self.transform.to_json()} if self.transform else {}),
         }
 
     @classmethod
@@ -89,7 +94,7 @@ class Blueprint:
                 "Correct the phase's model, or init_model_path."
             )
         try:
-            return cls.from_json(stored, choice)
+            return dataclasses.replace(cls.from_json(stored, choice), transform=transform_of(checkpoint))
         except ValidationError as error:
             raise CheckpointError(
                 f"{checkpoint}: the stored options no longer fit model {quote(choice.name)}: "
@@ -98,8 +103,21 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], choice: ModelChoice) -> Self:
+        """Without its transform."""
         options = TypeAdapter(choice.model.Config).validate_python(stored["options"])
         return cls(choice, options, Schema.from_json(stored["schema"]), stored["padding"], stored["hash_ids"])
+
+
+def transform_of(checkpoint: Checkpoint) -> "Transform | None":
+    if not (stored := checkpoint.manifest["network"].get("features")):
+        return None
+    from slotrec.features import Transform
+
+    arrays = checkpoint.read("features") if stored.get("known") else {}
+    try:
+        return Transform.from_json(stored, arrays)
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint}: {error}") from None
 
 
 def differences(stored: Any, current: Any, name: str = "") -> list[str]:

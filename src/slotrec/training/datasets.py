@@ -8,7 +8,7 @@ from typing import Any
 from slotrec.config import Dataset, Job
 from slotrec.core import Schema
 from slotrec.core.wording import listing, quote, suggest
-from slotrec.data import IdRule, Layout, Source
+from slotrec.data import Holdout, IdRule, Layout, Scoring, Source, Table
 from slotrec.models import Model
 from slotrec.models.base import Labels
 from slotrec.training.blueprint import Blueprint
@@ -30,7 +30,10 @@ def is_libfm(job: Job, dataset: Dataset) -> bool:
     if dataset.format is None and all(_LIBFM_NAME.search(file.path.name) for file in files_of(job, dataset)):
         return True
     problem = f"dataset {quote(dataset.name)} declares no slots."
-    raise job.places.error(key, f'{problem}\nAdd sparse_slots, as in "click user item", or set format: libfm.')
+    fix = (
+        'Add sparse_slots, as in "click user item", or set format: libfm. For a table, `slotrec init` writes features.'
+    )
+    raise job.places.error(key, f"{problem}\n{fix}")
 
 
 def declared_schema(job: Job, dataset: Dataset, kind: Labels) -> Schema:
@@ -68,47 +71,86 @@ def _labels(job: Job, dataset: Dataset, names: list[str]) -> tuple[str, ...]:
     return (names[0],)
 
 
-def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model) -> Source:
+def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdout: Holdout | None = None) -> Source:
     """The dataset, read with the network's slots in the network's order."""
+    if blueprint.transform or feed.dataset.features:
+        return _table_source(job, feed, blueprint, model, holdout)
     feed = _by_position(job, feed, blueprint) if feed.inferred else feed
-    dataset, places = feed.dataset, _places(job, feed.dataset)
+    dataset, places = feed.dataset, feed.places(job)
     for key in ("padding", "hash_ids"):
         if key in dataset.model_fields_set and getattr(dataset, key) != (trained := getattr(blueprint, key)):
             log.warning("%s: the model was trained with %s: %s, which is used instead.", places[key], key, trained)
-    rules = _id_rules(model, blueprint.schema)
+    rules = id_rules(model, blueprint.schema)
     schema = _fitted_schema(job, dataset, blueprint)
-    return _source(job, feed, schema, model.labels, padding=blueprint.padding, rules=rules, hash_ids=blueprint.hash_ids)
+    more = {"padding": blueprint.padding, "rules": rules, "hash_ids": blueprint.hash_ids, "holdout": holdout}
+    return _source(job, feed, schema, model.labels, None, **more)
+
+
+def _table_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdout: Holdout | None) -> Source:
+    from slotrec.features import Recipe
+    from slotrec.training.tabular import table_of
+
+    dataset, key = feed.dataset, ("dataset", feed.dataset.name)
+    if blueprint.transform is None or feed.converter or dataset.sparse_slots or dataset.dense_slots:
+        trained, given = ("a table's features", "slots") if blueprint.transform else ("slots", "features")
+        raise job.places.error(
+            key, f"the model was trained on {trained}, and this dataset has {given}. Give it the same kind."
+        )
+    if dataset.features and Recipe.of(dataset).to_json()["features"] != blueprint.transform.to_json()["features"]:
+        log.warning(
+            "%s: the features that the model was trained with are used instead.", job.places.of(*key, "features")
+        )
+    more = {"rules": id_rules(model, blueprint.schema), "hash_ids": blueprint.hash_ids, "holdout": holdout}
+    return _source(job, feed, blueprint.schema, model.labels, table_of(job, dataset, blueprint.transform), **more)
 
 
 def open_without_model(job: Job, feed: Feed, labels: Labels = "none") -> Source:
-    """The dataset as it is declared."""
+    """The dataset as it is declared. A table's features are fitted on the first dataset that has the same."""
+    if feed.dataset.features:
+        from slotrec.training.tabular import fitted, recipe_of, table_of
+
+        first = next(each for each in job.config.dataset.values() if each.features == feed.dataset.features)
+        transform = fitted(job, Feed(first), recipe_of(job, first, labels), None, None)
+        return _source(job, feed, transform.schema, labels, table_of(job, feed.dataset, transform))
     return _source(job, feed, declared_schema(job, feed.dataset, labels), labels, padding=feed.dataset.padding)
 
 
-def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, **more: Any) -> Source:
-    dataset = feed.dataset
+def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table | None = None, **more: Any) -> Source:
+    dataset, holdout = feed.dataset, more.get("holdout")
+    for key, slots in (("group", [dataset.group]), ("segments", dataset.segments)) if not table else ():
+        if wrong := [slot for slot in slots if slot is not None and slot not in schema.sparse]:
+            problem = f"{quote(wrong[0])} is no sparse slot.\n{suggest(wrong[0], schema.sparse)}"
+            raise job.places.error(("dataset", dataset.name, key), problem)
     layout = Layout(
         schema=schema,
-        format="recordio" if dataset.format == "recordio" else "libfm" if is_libfm(job, dataset) else "slot",
+        format="table"
+        if table
+        else "recordio"
+        if dataset.format == "recordio"
+        else "libfm"
+        if is_libfm(job, dataset)
+        else "slot",
         real_labels=frozenset(slot.name for slot in dataset.dense_slots),
         binary=labels == "binary",
         outputs=feed.outputs,
-        places=_places(job, dataset),
+        places=feed.places(job),
+        table=table,
+        scoring=Scoring(dataset.metrics, dataset.group, dataset.segments),
         **more,
     )
-    return Source(
-        dataset.name,
-        files_of(job, dataset),
+    source = Source(
+        f"{dataset.name}.holdout" if holdout and holdout.held else dataset.name,
+        feed.files(job),
         layout,
         batch_size=dataset.batch_size,
         max_bad_rows=dataset.max_bad_rows,
         cache=dataset.cache,
         converter=feed.converter,
     )
-
-
-def _places(job: Job, dataset: Dataset) -> dict[str, str]:
-    return {key: job.places.of("dataset", dataset.name, key) for key in Dataset.model_fields}
+    if holdout and (source.converter or source.keeps_batches):
+        problem = "a holdout goes by the rows' places, which a reader or a command need not keep from pass to pass."
+        raise job.places.error(("dataset", dataset.name), f"{problem} Give validation a dataset_name.")
+    return source
 
 
 def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:
@@ -142,7 +184,7 @@ def _fitted_schema(job: Job, dataset: Dataset, blueprint: Blueprint) -> Schema:
     return wanted if set(declared.labels) == set(wanted.labels) else replace(wanted, labels=declared.labels)
 
 
-def _id_rules(model: Model, schema: Schema) -> dict[str, IdRule]:
+def id_rules(model: Model, schema: Schema) -> dict[str, IdRule]:
     rules = dict.fromkeys(schema.sparse, IdRule())
     for spec in model.tables.values():
         lengths = dict.fromkeys(spec.pooled(schema)) | {read.slot: read.length for read in spec.unpooled}

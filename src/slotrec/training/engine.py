@@ -48,6 +48,7 @@ class Engine:
 
         def stepped(place: Place, batch: Batch, loss: float, outputs: Arrays) -> None:
             state.scores.update(loss, outputs, batch)
+            state.mark()
             if dump:
                 dump(dump_line(loss, outputs, batch))
             meter.advance(state.batches, len(batch), loss, state.scores.rows, place.expected_rows)

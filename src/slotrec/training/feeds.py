@@ -1,9 +1,9 @@
 """The datasets of a job, with the slots of those that a reader or a command makes."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from slotrec.config import Dataset, Job, Periods
 from slotrec.core import DataError, DenseSlot
@@ -30,6 +30,18 @@ class Feed:
     converter: Converter | None = None
     outputs: tuple[str, ...] = ()
     inferred: bool = False
+    _files: list[DataFile] = field(default_factory=list, compare=False)
+
+    def files(self, job: Job) -> Sequence[DataFile]:
+        return list(self._files) or files_of(job, self.dataset)
+
+    def keep(self, files: Sequence[DataFile]) -> Sequence[DataFile]:
+        """So that a table's are looked at only once."""
+        self._files[:] = files
+        return files
+
+    def places(self, job: Job) -> dict[str, str]:
+        return {key: job.places.of("dataset", self.dataset.name, key) for key in Dataset.model_fields}
 
 
 class Feeds:
@@ -87,6 +99,8 @@ class Feeds:
             )
 
     def _resolve(self, dataset: Dataset) -> Feed:
+        if dataset.features:
+            return Feed(dataset)
         converter, declared = self.converter(dataset.name), _declared_outputs(dataset)
         if converter:
             return _feed(dataset, converter, declared or self._infer(dataset), inferred=not declared)

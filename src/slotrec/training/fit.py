@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from slotrec.checkpoint import BEST, Checkpoint
@@ -16,6 +18,7 @@ from slotrec.data import Order, Source
 from slotrec.training.blueprint import differences
 from slotrec.training.compute import Compute
 from slotrec.training.engine import Engine
+from slotrec.training.history import remember
 from slotrec.training.network import Network
 from slotrec.training.passes import PassPlan, PassState
 from slotrec.training.plateau import Plateau
@@ -36,7 +39,8 @@ class Fit:
         self._reduction = job.config.hyper_parameters.loss_reduction or task.blueprint.choice.loss_reduction
         self._source = task.source
         self.epoch = self.step = self._saved = self._shrinks = 0
-        self._pass = PassState(Scores(network.model))
+        self._pass = self._new_pass(task.source)
+        self._history: list[dict[str, Any]] = []
         self._plateau = Plateau()
 
     @property
@@ -71,7 +75,15 @@ class Fit:
                 self._task.shelf.prune(keep, path)
 
     def _end_epoch(self) -> None:
-        self.epoch, self._pass = self.epoch + 1, PassState(Scores(self._network.model))
+        self.epoch, self._pass = self.epoch + 1, self._new_pass(self._source)
+
+    def _new_pass(self, source: Source, training: bool = True) -> PassState:
+        return PassState(Scores(self._network.model, source.layout.scoring, training))
+
+    def _run(self, plan: PassPlan, state: PassState) -> Pass:
+        result = self._engine.run_pass(plan, state)
+        remember(self._history, replace(result, period=plan.name), state.curve)
+        return result
 
     def _epoch_name(self, epoch: int) -> str:
         return str(epoch)
@@ -107,7 +119,7 @@ class Fit:
             self._scoring(self._source, stop, lambda: self._stop_if_asked(stop)), training=True, order=self._order(),
             summed_loss=self._reduction == "sum", rate_scale=self._plateau.rate_scale, name=name, after_step=after_step,
         )  # fmt: skip
-        return self._engine.run_pass(plan, state)
+        return self._run(plan, state)
 
     def _scoring(self, source: Source, stop: StopRequest, stop_if_asked: Callable[[], None]) -> PassPlan:
         return PassPlan(
@@ -130,7 +142,7 @@ class Fit:
             return False
         try:
             plan = self._scoring(task.validation, stop, lambda: self._stop_if_asked(stop))
-            result = self._engine.run_pass(plan, PassState(Scores(network.model)))
+            result = self._run(plan, self._new_pass(task.validation, training=False))
         except DataError:
             if path := self._save_step():
                 log.warning(
@@ -183,6 +195,8 @@ class Fit:
             "compute": asdict(self._compute),
             **({"cluster": layout} if (layout := self._engine.layout) else {}),
             "config": self._job.tree,
+            "history": self._history,
+            "folders": [os.path.relpath(own, path) for own in (Path(), self._job.folder) if isinstance(path, Path)],
         }
         running = [("metrics", state.scores.state())] if state.batches else []
         self._task.shelf.save(path, about, chain(self._network.parts(), running))
@@ -197,6 +211,8 @@ class Fit:
             **order,
             "batch_size": self._dataset.batch_size,
             "periods": None,
+            "weight": self._dataset.weight,
+            "metrics": [self._dataset.metrics, self._dataset.segments] if self._pass.batches else None,
             "loss_reduction": self._reduction,
             "optimizer": asdict(self._network.dense_rule),
             "sparse_optimizer": asdict(self._network.table_rule),
@@ -206,6 +222,7 @@ class Fit:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         stored, progress = checkpoint.manifest, checkpoint.manifest["progress"]
+        self._pass.batches, self._history = progress["batches"], stored.get("history", [])
         if changed := differences(stored["settings"], self._settings()):
             raise CheckpointError(
                 f"{checkpoint}: cannot resume with other settings: {'; '.join(changed[:5])}.\n"

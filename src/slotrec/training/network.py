@@ -98,6 +98,8 @@ class Network:
         yield "optimizer", {name: value.cpu().numpy() for name, value in self.dense.states()}
         yield from table_parts(self.tables)
         yield from ledger_parts(self.bounded)
+        if (transform := self.blueprint.transform) and transform.known:
+            yield "features", transform.arrays()
         if self.frozen:
             yield "frozen", self.frozen
 

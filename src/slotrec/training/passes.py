@@ -28,6 +28,7 @@ class PassState:
     """With the weights, this is all that resuming a pass takes, under any engine.
 
     lots: those that have not ended, by number. tally: of those that have. given_up: lots that failed for good.
+    curve: the rows and their summed loss, at points that lie further apart as the pass goes on.
     """
 
     scores: Scores
@@ -38,14 +39,20 @@ class PassState:
     tally: Tally = field(default_factory=Tally)
     repeated_rows: int = 0
     given_up: int = 0
+    curve: list[tuple[int, float]] = field(default_factory=list)
 
     @property
     def undivided(self) -> bool:
         return len(self.lots) == 1 and all(lot.whole for lot in self.lots.values())
 
+    def mark(self) -> None:
+        if self.scores.rows > (self.curve[-1][0] * 1.04 if self.curve else 0):
+            self.curve.append((self.scores.rows, self.scores.loss_sum))
+
     def to_json(self) -> dict[str, Any]:
         position = self.lots[0].position if self.undivided else Position()
         stored = {"batches": self.batches, "position": position.to_json(), "seconds": self.seconds, "time": self.time}
+        stored["curve"] = self.curve
         if not self.undivided:
             counts = {"tally": asdict(self.tally), "repeated_rows": self.repeated_rows, "given_up": self.given_up}
             stored["queue"] = {"lots": [lot.to_json() for lot in self.lots.values()], **counts}
@@ -55,6 +62,7 @@ class PassState:
     def from_json(cls, stored: dict[str, Any], scores: Scores) -> Self:
         whole = Lot(batches=stored["batches"], position=Position.from_json(stored["position"]))
         state = cls(scores, stored["batches"], {0: whole}, stored["seconds"], stored["time"])
+        state.curve = stored.get("curve", [])
         if queue := stored.get("queue"):
             state.lots, state.tally = {q["number"]: Lot.from_json(q) for q in queue["lots"]}, Tally(**queue["tally"])
             state.repeated_rows, state.given_up = queue["repeated_rows"], queue["given_up"]
@@ -99,7 +107,7 @@ class PassPlan:
         """Tell where the time went, and what was left out."""
         title, spent = printable(self.title), (f"{part} {seconds:.2f} s" for part, seconds in state.time.items())
         log.info("%s: %s%s.", title, ", ".join(spent), remark)
-        if (dropped := state.tally.rows - state.scores.rows) > 0 and not state.given_up:
+        if (dropped := state.tally.used - state.scores.rows) > 0 and not state.given_up:
             log.info("%s: drop_last left out %s.", title, count(dropped, "row"))
         return Pass(
             runner=self.task.runner.name,

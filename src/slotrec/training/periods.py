@@ -19,8 +19,6 @@ from slotrec.training.engine import Engine
 from slotrec.training.feeds import period_files, period_root
 from slotrec.training.fit import Fit
 from slotrec.training.network import Network
-from slotrec.training.passes import PassState
-from slotrec.training.scores import Scores
 from slotrec.training.stopping import StopRequest
 from slotrec.training.task import Task
 
@@ -70,7 +68,7 @@ class PeriodFit(Fit):
 
     def _score(self, period: Period, stop: StopRequest) -> Pass:
         plan = self._scoring(self._source, stop, lambda: self._stop_between_periods(stop))
-        return self._engine.run_pass(replace(plan, name=period.name), PassState(Scores(self._network.model)))
+        return self._run(replace(plan, name=period.name), self._new_pass(self._source, training=False))
 
     def _wait_for(self, period: Period, stop: StopRequest) -> None:
         told: AnyPath | None = None

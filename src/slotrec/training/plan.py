@@ -4,28 +4,33 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from slotrec.checkpoint import RemoteShelf, Shelf
+from slotrec.checkpoint import Checkpoint, RemoteShelf, Shelf
 from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
-from slotrec.core import Batch, ConfigError
-from slotrec.core.remote import RemotePath, as_path
+from slotrec.core import Batch, CheckpointError, ConfigError
+from slotrec.core.remote import AnyPath, RemotePath, as_path
 from slotrec.core.wording import printable, quote, suggest
-from slotrec.data import Source
+from slotrec.data import Holdout, Source
 from slotrec.models import Model
+from slotrec.models.factorization import Factorization
 from slotrec.tables import group_tables
-from slotrec.training.blueprint import Blueprint, ModelChoice, differences
+from slotrec.training.blueprint import Blueprint, ModelChoice, differences, transform_of
 from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
-from slotrec.training.feeds import Feeds
+from slotrec.training.feeds import Feed, Feeds
 from slotrec.training.origins import Importer, find_origin
 from slotrec.training.plateau import usual_goal
 from slotrec.training.scores import Scores
-from slotrec.training.task import Task
+from slotrec.training.task import Task, open_checkpoints
 from slotrec.training.weights import Tuning
+
+if TYPE_CHECKING:
+    from slotrec.features import Transform
 
 log = logging.getLogger("slotrec")
 
@@ -73,8 +78,11 @@ def _plan(
         origin, trained = find_origin(job, runner, phase, choice, others, importer)
     if runner.trains or trained is None:
         options = model_options(job, choice.model.Config, choice.defaults)
-        schema = declared_schema(job, dataset, choice.model.labels)
-        blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids)
+        transform = (
+            _transform(job, runner, feed, choice, shelf if resumes else origin, trained) if dataset.features else None
+        )
+        schema = transform.schema if transform else declared_schema(job, dataset, choice.model.labels)
+        blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform)
     else:
         blueprint = trained
         _report_overruled_options(job, choice, trained)
@@ -83,13 +91,43 @@ def _plan(
         group_tables(model.tables, blueprint.schema)
     except ConfigError as error:
         raise job.places.error(("phase", phase.name, "model"), f"model {quote(choice.name)}: {error}") from None
-    validation = None
+    if blueprint.transform and runner.trains:
+        _check_tasks(job, phase, blueprint, model)
+    validation, share = None, _held_share(runner)
     if runner.trains and runner.validation:
-        _check_watched_metric(job, runner, model)
-        validation = open_source(job, feeds[runner.validation.dataset_name], blueprint, model)
-    source = open_source(job, feed, blueprint, model)
+        held = feeds[runner.validation.dataset_name or dataset.name]
+        validation = open_source(job, held, blueprint, model, Holdout(share, True) if share else None)
+        _check_watched_metric(job, runner, Scores(model, validation.layout.scoring))
+    source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None)
     tuning = Tuning.plan(job, runner, model, partial(_first_batch, source, model)) if runner.trains else Tuning()
     return Task(runner, phase, blueprint, source, validation, shelf, origin, resumes, started, tuning)
+
+
+def _held_share(runner: Runner) -> float | None:
+    return runner.validation.holdout if runner.trains and runner.validation else None
+
+
+def _transform(
+    job: Job, runner: Runner, feed: Feed, choice: ModelChoice, start: object, trained: Blueprint | None
+) -> "Transform":
+    """A run that resumes keeps its own. One that starts from other weights keeps what it can of theirs."""
+    from slotrec.training.tabular import fitted, recipe_of
+
+    recipe, earlier = recipe_of(job, feed.dataset, choice.model.labels), trained.transform if trained else None
+    if isinstance(start, Shelf):
+        for path in reversed(start.contents()):
+            with suppress(CheckpointError):  # resuming will tell
+                if (own := transform_of(Checkpoint.open(path))) and own.recipe.to_json() == recipe.to_json():
+                    return own
+    elif trained is None and isinstance(start, AnyPath):
+        earlier = transform_of(open_checkpoints(start)[-1])
+    return fitted(job, feed, recipe, _held_share(runner), earlier)
+
+
+def _check_tasks(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
+    if len(labels := blueprint.schema.labels) > 1 and isinstance(model, Factorization):
+        problem = f"model {quote(blueprint.choice.name)} has one output, and there are {len(labels)} labels."
+        raise job.places.error(("phase", phase.name, "model"), f"{problem} Use dnn, which has one for each.")
 
 
 def _first_batch(source: Source, model: Model) -> Batch:
@@ -144,9 +182,9 @@ def _report_overruled_options(job: Job, choice: ModelChoice, trained: Blueprint)
         )
 
 
-def _check_watched_metric(job: Job, runner: Runner, model: Model) -> None:
+def _check_watched_metric(job: Job, runner: Runner, scores: Scores) -> None:
     assert runner.validation is not None
-    names = list(Scores(model).result())
+    names = list(scores.result())
     if runner.validation.metric not in (None, *names):
         name = str(runner.validation.metric)
         raise job.places.error(

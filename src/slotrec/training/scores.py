@@ -4,26 +4,41 @@ import numpy as np
 
 from slotrec.core import Batch, ConfigError
 from slotrec.core.wording import listing, quote
-from slotrec.metrics.base import Arrays
+from slotrec.data import Scoring
+from slotrec.metrics import ClickMetrics, Metric
+from slotrec.metrics.base import Arrays, part_of
+from slotrec.metrics.groups import BySegment, GroupAUC
 from slotrec.models import Model
 
 
-class Scores:
-    """The model's own metrics, and its mean loss over all rows unless that is their log loss."""
+def metrics_of(model: Model, scoring: Scoring, training: bool) -> list[Metric]:
+    """The model's own, and what the dataset adds. Training has no GAUC, whose memory grows with the rows."""
+    metrics = model.metrics()
+    for task in [metric for metric in metrics if isinstance(metric, ClickMetrics)]:
+        task.more += [name for name in scoring.metrics if name in task.OTHERS]
+        if scoring.group is not None and not training:
+            metrics.append(GroupAUC(task))
+    return [*metrics, *(BySegment(column, metrics) for column in scoring.segments)]
 
-    def __init__(self, model: Model) -> None:
-        self._metrics = model.metrics()
+
+class Scores:
+    """Those metrics, and the mean loss over all rows unless that is the model's default."""
+
+    def __init__(self, model: Model, scoring: Scoring, training: bool = False) -> None:
+        self.metrics = metrics_of(model, scoring, training)
         self._own_loss = type(model).loss is not Model.loss
         self.rows, self.loss_sum = 0, 0.0
 
     def update(self, loss: float, outputs: Arrays, batch: Batch) -> None:
         self.rows += len(batch)
         self.loss_sum += loss * len(batch)
-        for metric in self._metrics:
+        for metric in self.metrics:
             try:
                 metric.update(outputs, batch)
             except KeyError as error:
-                if (name := error.args[0]) not in vars(metric).values() or name in outputs:
+                if (name := error.args[0]) not in [
+                    v for v in vars(metric).values() if isinstance(v, str)
+                ] or name in outputs:
                     raise
                 raise ConfigError(
                     f"the metric {type(metric).__name__} reads the output {quote(name)}, and the model returns "
@@ -31,19 +46,19 @@ class Scores:
                 ) from None
 
     def result(self) -> dict[str, float | None]:
-        values = {name: value for metric in self._metrics for name, value in metric.result().items()}
+        values = {name: value for metric in self.metrics for name, value in metric.result().items()}
         if self._own_loss or "logloss" not in values:
             values.setdefault("loss", self.loss_sum / self.rows if self.rows else None)
         return values
 
     def state(self) -> Arrays:
         states = {
-            f"{i}/{name}": array for i, metric in enumerate(self._metrics) for name, array in metric.state().items()
+            f"{i}/{name}": array for i, metric in enumerate(self.metrics) for name, array in metric.state().items()
         }
         return {"rows": np.array([self.rows]), "loss": np.array([self.loss_sum]), **states}
 
     def merge(self, state: Arrays) -> None:
         self.rows += int(state["rows"][0])
         self.loss_sum += float(state["loss"][0])
-        for i, metric in enumerate(self._metrics):
-            metric.merge({name.partition("/")[2]: array for name, array in state.items() if name.startswith(f"{i}/")})
+        for i, metric in enumerate(self.metrics):
+            metric.merge(part_of(state, i))

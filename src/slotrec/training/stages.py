@@ -144,7 +144,7 @@ class RunnerStage:
                 order=Order(seed=context.job.config.seed), checkpoint=str(checkpoint.path), stop=context.stop,
                 after_step=context.stop_if_asked, stop_if_asked=context.stop_if_asked,
             )  # fmt: skip
-            context.report(context.engine.run_pass(plan, PassState(Scores(network.model))))
+            context.report(context.engine.run_pass(plan, PassState(Scores(network.model, task.source.layout.scoring))))
 
 
 class TerminalStage:

@@ -47,8 +47,10 @@ class _Leaf:
 class Stepper:
     def __init__(
         self, network: Network, compute: Compute, training: bool, summed_loss: bool = False,
-        exchange: Exchange | None = None,
+        exchange: Exchange | None = None, judged: bool = True,
     ) -> None:  # fmt: skip
+        """Unless it is `judged`, a step has no loss and needs no labels."""
+        self._judged = judged
         self.exchange = exchange or Exchange(network, training)
         self._network, self._model, self.compute = network, network.model, compute
         self.training, self._summed_loss = training, summed_loss
@@ -77,7 +79,11 @@ class Stepper:
             batch = self._model.sample(batch, np.random.default_rng([*key[:2], _SAMPLING, key[2]]), self.training)
         lookups, counts = [plan_lookup(table.group, batch) for table in self._network.tables], []
         if self.training and self._network.bounded:
-            clicks = batch.labels[:, 0] if self._model.labels == "binary" else np.zeros(len(batch), np.float32)
+            clicks = (
+                batch.labels[:, 0]
+                if self._model.labels == "binary" and not batch.schema.real
+                else np.zeros(len(batch), np.float32)
+            )
             counts = [lookup.counts(clicks) for lookup in lookups]
         return Prepared(batch, lookups, key, counts)
 
@@ -133,7 +139,7 @@ class Stepper:
         with torch.set_grad_enabled(self.training):
             with self._arithmetic(prepared.key, lane).active():
                 outputs = _named_outputs(self._forward(inputs))
-            loss = self._loss(outputs, inputs)
+            loss = self._loss(outputs, inputs) if self._judged else torch.zeros(())
         if self.training:
             parameters = self._network.dense.parameters
             weight = torch.full_like(loss, loss_scale * len(inputs))
@@ -162,7 +168,9 @@ class Stepper:
 
     def _loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
         name = quote(self._network.blueprint.choice.name)
-        if type(self._model).loss is Model.loss and ("logit" not in outputs or outputs["logit"].numel() != len(inputs)):
+        if type(self._model).loss is Model.loss and (
+            "logit" not in outputs or outputs["logit"].numel() != len(inputs) * self._model.tasks
+        ):
             shapes = {key: list(value.shape) for key, value in outputs.items()}
             raise ConfigError(
                 f"model {name} returned {shapes} for {len(inputs)} rows.\nReturn one logit a row, or give it a loss()."
@@ -170,6 +178,8 @@ class Stepper:
         loss = self._model.loss(outputs, inputs)
         if self.training and not loss.requires_grad:
             raise ConfigError(f"model {name} has nothing to train: its loss depends on no table and no parameter.")
+        if self.training and not inputs.weight_read and inputs.weight is not None:
+            raise ConfigError(f"the rows have weights, and the loss of model {name} ignores them. Use inputs.weight.")
         if loss.numel() != 1:
             raise ConfigError(
                 f"the loss of model {name} has the shape {list(loss.shape)}. Return the mean over the rows."

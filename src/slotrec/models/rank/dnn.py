@@ -12,7 +12,7 @@ from slotrec.models.linear import Array
 
 
 class DNN(FusedModel):
-    """An MLP on the fields' embeddings and the dense values."""
+    """An MLP on the fields' embeddings and the dense values, with an output for each label."""
 
     @dataclass(frozen=True, kw_only=True)
     class Config(FieldOptions, DeepOptions):
@@ -24,7 +24,8 @@ class DNN(FusedModel):
         super().__init__(config, schema)
         self.fields = Fields(config, schema)
         self.tables = {"embedding": self.fields.table(config.sparse_feature_dim)}
-        self.deep = config.mlp(self.fields.flat_width(config.sparse_feature_dim))
+        self.tasks = max(len(schema.labels), 1)
+        self.deep = config.mlp(self.fields.flat_width(config.sparse_feature_dim), self.tasks)
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.deep(self.fields.flat(inputs.fields("embedding"), inputs)).squeeze(1)
@@ -34,6 +35,6 @@ class DNN(FusedModel):
 
     def fused_step(self, work: Work) -> tuple[float, Mapping[str, Array]]:
         deep = Deep(work, "deep", self.fields, "embedding", slice(0, self.tables["embedding"].dim))
-        loss, slopes = log_loss(deep.logits, work.labels, work.scale)
+        loss, slopes = log_loss(deep.logits, work.labels, work.weights, work.scale)
         deep.backward(slopes)
         return loss, {"logit": deep.logits}

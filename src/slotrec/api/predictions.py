@@ -1,0 +1,118 @@
+"""Writing predictions as CSV or Parquet."""
+
+import io
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from slotrec.core import DataError
+from slotrec.core.wording import quote
+from slotrec.features.cells import as_text, is_list
+from slotrec.recordio.files import Output
+from slotrec.training.prediction import Predicted
+
+_FORMULA, _NUMBER = r"^\s*[-+=@]|^[\t\r]", r"^ *[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)? *$"
+
+
+def write_predictions(parts: Iterable[Predicted], keep: Sequence[str], names: Sequence[str], out: Path | None) -> int:
+    """Returns their number. A file has its name only once it is whole."""
+    rows = 0
+
+    def tables() -> Iterator[Any]:
+        nonlocal rows
+        for part in parts:
+            rows += len(part.values)
+            yield pa.table([*part.kept.values(), *part.values.T], [*keep, *names])
+        if not rows:
+            yield pa.table(
+                [pa.array([], kind) for kind in [pa.string()] * len(keep) + [pa.float32()] * len(names)],
+                [*keep, *names],
+            )
+
+    suffix = out.suffix.lower() if out else ""
+    pieces = (
+        _as_parquet(tables()) if suffix in (".parquet", ".pq") else _as_csv(tables(), "\t" if suffix == ".tsv" else ",")
+    )
+    if out is None:
+        sys.stdout.buffer.writelines(pieces)
+        sys.stdout.buffer.flush()
+        return rows
+    file = Output(out)
+    try:
+        for piece in pieces:
+            file.write(piece)
+        file.commit()
+    finally:
+        file.discard()
+    return rows
+
+
+def _as_csv(tables: Iterator[Any], delimiter: str) -> Iterator[bytes]:
+    first = next(tables)
+    header = pa.table([[name] for name in first.column_names], first.column_names)
+    for table in chain([header, first], tables):
+        cells = [_cell(_text(column.combine_chunks()), delimiter) for column in table.columns]
+        yield "".join(f"{line}\n" for line in pc.binary_join_element_wise(*cells, delimiter).to_pylist()).encode()
+
+
+def _text(array: Any) -> Any:
+    if is_list(array.type):
+        lists = (
+            "|".join(v if isinstance(v, str) else json.dumps(v, default=str) for v in own or ())
+            for own in array.to_pylist()
+        )
+        return pa.array(lists, pa.string())
+    return as_text(array).fill_null("")
+
+
+def _cell(text: Any, delimiter: str) -> Any:
+    """What a spreadsheet would run as a formula gets an apostrophe before it."""
+    if pc.any(runs := pc.match_substring_regex(text, _FORMULA)).as_py():
+        runs = pc.and_not(runs, pc.match_substring_regex(text, _NUMBER))
+        text = pc.if_else(runs, pc.binary_join_element_wise("'", text, ""), text)
+    if pc.any(special := pc.match_substring_regex(text, f'["\\r\\n;\\t{delimiter}]')).as_py():
+        text = pc.if_else(
+            special, pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', ""), text
+        )
+    return text
+
+
+class _Pieces(io.RawIOBase):
+    """Holds what is written to it until that is taken."""
+
+    def __init__(self) -> None:
+        self.waiting: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.waiting.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        taken, self.waiting = b"".join(self.waiting), []
+        return taken
+
+
+def _as_parquet(tables: Iterator[Any]) -> Iterator[bytes]:
+    first, sink = next(tables), _Pieces()
+    with pq.ParquetWriter(sink, first.schema) as writer:
+        for table in chain([first], tables):
+            columns = []
+            for field, column in zip(first.schema, table.columns, strict=True):
+                try:
+                    columns.append(column.cast(field.type))
+                except pa.ArrowException:
+                    problem = f"the kept column {quote(field.name)} holds both {field.type} and {column.type}."
+                    raise DataError(f"{problem} Write the predictions as CSV.") from None
+            writer.write_table(pa.table(columns, schema=first.schema))
+            yield sink.take()
+    yield sink.take()

@@ -1,0 +1,126 @@
+"""How a table's columns are declared. docs/features.md says what each key means."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from slotrec.config.section import Listed, Lower, NoBool, Positive, Section, Text, Texts
+from slotrec.core.wording import listing, quote
+
+MOST_FEATURES = 4096
+TimePart = Literal["minute", "hour", "weekday", "day", "month", "year"]
+_BAG = ("column", "min_count", "shares", "length", "pooling")
+_KEYS_OF = {
+    "categorical": ("column", "min_count", "shares"),
+    "multi": (*_BAG, "separator"),
+    "sequence": (*_BAG, "separator"),
+    "text": _BAG,
+    "numeric": ("column", "log", "standardize", "buckets", "missing_flag"),
+    "vector": ("column", "length", "separator"),
+    "time": ("column", "parts", "format"),
+    "cross": ("of", "min_count"),
+}
+
+
+class Feature(Section):
+    type: Annotated[Literal["categorical", "multi", "sequence", "text", "numeric", "vector", "time", "cross"], Lower]
+    column: Text | None = None
+    min_count: Positive | None = None
+    shares: Text | None = None
+    separator: Annotated[str, Field(min_length=1)] = "|"
+    length: Annotated[Positive, Field(le=1 << 16)] | None = None
+    pooling: Annotated[Literal["sum", "mean"], Lower] = "sum"
+    log: bool = False
+    standardize: bool = True
+    buckets: Annotated[Positive, Field(ge=2, le=4096)] | None = None
+    missing_flag: bool | None = None
+    parts: Annotated[tuple[Annotated[TimePart, Lower], ...], Listed, Field(min_length=1)] = ("hour", "weekday")
+    format: str | None = None
+    of: Texts = ()
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> Self:
+        if foreign := sorted(self.model_fields_set & set(Feature.model_fields) - {"type", *_KEYS_OF[self.type]}):
+            raise ValueError(
+                f"is {self.type}, which has no {listing(foreign)}. Its keys are {listing(_KEYS_OF[self.type])}"
+            )
+        if self.type in ("sequence", "vector") and not self.length:
+            raise ValueError(f"is a {self.type}, so it needs a length")
+        if self.type == "cross" and not 2 <= len(self.of) <= 8:
+            raise ValueError("is a cross, so it needs 2 to 8 features in of, as in of: [user, hour]")
+        if self.shares and self.min_count:
+            raise ValueError(f"shares the ids of {quote(self.shares)}, so min_count belongs there")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        """With the defaults too, so that a checkpoint does not depend on them."""
+        return self.model_dump(mode="json", include={"type", *_KEYS_OF[self.type]})
+
+    def sparse_slots(self, name: str) -> tuple[str, ...]:
+        if self.type == "time":
+            return tuple(f"{name}.{part}" for part in dict.fromkeys(self.parts))
+        if self.type == "numeric":
+            return (f"{name}.bucket",) if self.buckets else ()
+        return () if self.type == "vector" else (name,)
+
+    def dense_slots(self, name: str) -> dict[str, int]:
+        """Their widths."""
+        if self.type == "numeric":
+            flagged = not self.buckets if self.missing_flag is None else self.missing_flag
+            return {name: 1} | ({f"{name}.missing": 1} if flagged else {})
+        return {name: self.length or 0} if self.type == "vector" else {}
+
+
+class LabelRule(Section):
+    """With none of these, a label is 0 or 1, -1 or 1, or true or false."""
+
+    positive: Texts = ()
+    negative: Texts = ()
+    threshold: Annotated[float, NoBool] | None = None
+    real: bool = False
+
+    @model_validator(mode="after")
+    def _is_one_rule(self) -> Self:
+        if bool(self.positive) + (self.threshold is not None) + self.real > 1:
+            raise ValueError("takes only one of positive, threshold and real")
+        if self.negative and not self.positive:
+            raise ValueError("has negative, so it needs positive too")
+        return self
+
+
+def _feature(value: Any) -> Any:
+    return {"type": value or "categorical"} if value is None or isinstance(value, str) else value
+
+
+def _rules(value: Any) -> Any:
+    return {name: rule or {} for name, rule in value.items()} if isinstance(value, dict) else {}
+
+
+def _delimiter(value: Any) -> Any:
+    value = "\t" if str(value).lower() in ("tab", "\\t") else value
+    if not (isinstance(value, str) and len(value.encode()) == 1 and value not in '"\r\n\0'):
+        raise ValueError(f'must be one ASCII character, such as ";", or tab, not {quote(value)}')
+    return value
+
+
+def _encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name := codecs.lookup(name or "").name)
+    except (LookupError, ValueError):
+        raise ValueError(f"must be the name of an encoding, such as cp1252 or gbk, not {quote(name)}") from None
+    return name
+
+
+Features = Annotated[dict[str, Annotated[Feature, BeforeValidator(_feature)]], Field(max_length=MOST_FEATURES)]
+LabelRules = Annotated[dict[str, LabelRule], BeforeValidator(_rules)]
+Delimiter = Annotated[str | None, BeforeValidator(_delimiter)]
+Decimal = Literal[".", ","] | None
+Encoding = Annotated[str | None, AfterValidator(_encoding)]
+MetricName = Annotated[
+    Literal[
+        "auc", "logloss", "predicted_ctr", "actual_ctr", "gauc", "pr_auc", "normalized_entropy", "mae", "rmse", "copc",
+        "bucket_error", "accuracy", "precision", "recall", "f1",
+    ],
+    Lower,
+]  # fmt: skip

@@ -1,0 +1,52 @@
+"""Some rows of a table, as the reader of any format gives them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True, slots=True)
+class BadRow:
+    """`place` gives file and line. It may read all that comes before, so it is called only for a row that is shown."""
+
+    place: Callable[[], str]
+    problem: str
+
+    def describe(self, layout: object = None) -> str:
+        return f"{self.place()}: {self.problem}"
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """columns: Arrow arrays, by the names that they were asked for. first: the rows of its file before it.
+
+    place: a row's. bad: those that could not be split into columns, with the number of good ones before each.
+    """
+
+    columns: Mapping[str, Any]
+    rows: int
+    first: int
+    place: Callable[[int], str]
+    bad: Sequence[tuple[int, BadRow]] = ()
+    blank: int = 0
+
+
+Loader = Callable[[], Chunk]  # does the part of the reading that can run beside that of other chunks
+
+
+def flat_columns(table: Any) -> list[tuple[str, Any]]:
+    """Of an Arrow table or batch. The fields of a struct are columns of their own, named STRUCT.FIELD."""
+
+    def flat(name: str, array: Any) -> list[tuple[str, Any]]:
+        if not pa.types.is_struct(array.type):
+            return [(name, array)]
+        return [
+            pair
+            for own, child in zip(array.type, array.flatten(), strict=True)
+            for pair in flat(f"{name}.{own.name}", child)
+        ]
+
+    arrays = (each.combine_chunks() if isinstance(each, pa.ChunkedArray) else each for each in table.columns)
+    return [pair for name, array in zip(table.schema.names, arrays, strict=True) for pair in flat(name, array)]

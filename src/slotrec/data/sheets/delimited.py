@@ -1,0 +1,73 @@
+"""CSV and TSV. Every cell is read as text, so no column has a type that could change."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from slotrec.core.wording import count
+from slotrec.data.sheet import Sheet
+from slotrec.data.sheets import kernels as k
+from slotrec.data.sheets.chunk import BadRow, Chunk
+from slotrec.data.sheets.runs import Run
+
+
+def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
+    bad: list[tuple[int, BadRow]] = []
+    try:
+        table = _read(run.text, sheet, columns)
+    except pa.ArrowInvalid:
+        table = None
+    if table is None or table.num_rows != len(run):
+        run, bad = _well_formed(run, sheet)
+        try:
+            table = _read(b"\n".join(run.records()), sheet, columns)
+        except pa.ArrowInvalid:
+            run.refuse_other_encodings()
+            raise
+        assert table.num_rows == len(run)
+    found = {name: table[str(place)].combine_chunks() for name, place in columns.items()}
+    return Chunk(found, len(run), run.first, run.place, bad, run.blank)
+
+
+def _read(text: bytes | memoryview, sheet: Sheet, columns: Mapping[str, int]) -> Any:
+    names, wanted = list(map(str, range(len(sheet.names)))), list(map(str, sorted(set(columns.values()))))
+    if not text:
+        return pa.table({name: pa.array([], pa.string()) for name in wanted})
+    if sheet.quoting and _has(text, b"\r") and _has(text, b'"'):  # within a cell too, either is one line break
+        text = bytes(text).replace(b"\r\n", b"\n")
+    return csv.read_csv(
+        pa.py_buffer(text),
+        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+        csv.ParseOptions(
+            delimiter=sheet.delimiter, quote_char='"' if sheet.quoting else False, newlines_in_values=True
+        ),
+        csv.ConvertOptions(column_types=dict.fromkeys(wanted, pa.string()), include_columns=wanted),
+    )
+
+
+def _has(text: bytes | memoryview, byte: bytes) -> bool:
+    """It may also look at the text around this."""
+    return byte in (text.obj if isinstance(text, memoryview) else text)  # type: ignore[operator]
+
+
+def _well_formed(run: Run, sheet: Sheet) -> tuple[Run, list[tuple[int, BadRow]]]:
+    width, ends, counts = len(sheet.names), run.ends.copy(), np.empty(len(run), np.int64)
+    k.count_fields(
+        np.frombuffer(run.text, np.uint8), ord(sheet.delimiter), sheet.quoting, width, run.starts, ends, counts
+    )
+    bad = []
+    for number, record in enumerate(np.flatnonzero(counts != width).tolist()):
+        others = "the header has" if sheet.header else "most have"
+        problem = f"the row has {count(int(counts[record]), 'field')}, and {others} {width}."
+        fix = (
+            f"Put quotes around a cell that holds {sheet.delimiter!r}."
+            if counts[record] > width
+            else "Complete it, or remove it."
+        )
+        bad.append((record - number, BadRow(partial(run.place, record), f"{problem}\n{fix}")))
+    return replace(run, starts=run.starts[counts == width], ends=ends[counts == width]), bad

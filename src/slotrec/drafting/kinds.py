@@ -1,0 +1,224 @@
+"""Telling what kind of feature a column is. docs/init.md has the rules."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from slotrec.core.wording import count, folded, listing
+from slotrec.drafting.evidence import Floats, bucketed, errors, gives_away, is_better
+from slotrec.features import Cells
+from slotrec.features.cells import as_text, is_list
+from slotrec.features.times import part_of, seconds_of
+
+_ID_WORDS, _WHO_WORDS, _QUANTITY_WORDS, _TIME_WORDS, _ORDER_WORDS = (
+    set(words.split())
+    for words in (
+        "id ids uid key code zip zipcode postcode sku hash type category",
+        "user item product customer ad movie campaign device session member song shop seller",
+        "count cnt num n total sum price cost amount age score rate ratio duration length size income days weeks "
+        "months years hours minutes seconds views clicks visits quantity qty spend revenue",
+        "time timestamp ts date datetime at",
+        "hist history seq sequence recent past last previous",
+    )
+)
+_DAY_ORDERS = ("%d/%m/%Y", "%m/%d/%Y"), ("%d/%m/%y", "%m/%d/%y"), ("%d.%m.%Y",), ("%d-%m-%Y", "%m-%d-%Y"), ("%Y/%m/%d",)
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+_FEW_VALUES, _LEAST_ROWS, _LONGEST_LIST = 10, 50, 50
+
+
+@dataclass(frozen=True)
+class Guess:
+    """Without `keys` the column is left out. ids: its distinct ones. words: those that stand for a missing number."""
+
+    keys: dict[str, Any] | None
+    comment: str
+    leaks: bool = False
+    ids: Any = None
+    per_row: float = 1.0
+    words: list[str] = field(default_factory=list)
+
+
+def words_of(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", folded(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def is_ordered(name: str) -> bool:
+    return bool(_ORDER_WORDS & set(words_of(name)))
+
+
+class Column:
+    def __init__(self, name: str, array: Any, decimal: str, label: Floats, buckets: int) -> None:
+        self._array, self._decimal, self._label, self._buckets = array, decimal, label, buckets
+        self._words, self._rows = words_of(name), len(array)
+
+    def guess(self) -> Guess:
+        kind = self._array.type
+        if is_list(kind) and not pa.types.is_nested(kind.value_type):
+            return self._list("|")
+        if pa.types.is_nested(kind):
+            return Guess(None, "nested values")
+        ids, missing = (cells := self._cells()).ids("")
+        rounded = list(cells.faults)
+        ids[rounded], self._missing = np.arange(len(rounded)), missing & ~np.isin(np.arange(self._rows), rounded)
+        self._ids, self._distinct, self._given = ids, np.unique(ids[~self._missing]), int((~self._missing).sum())
+        if self._distinct.size + self._missing.any() == 1:
+            return Guess(None, "the same in every row" if self._given else "empty")
+        self._text = as_text(self._array).filter(pa.array(~self._missing))
+        if found := self._time() or self._number(bool(rounded)) or self._several():
+            return found
+        if rounded:
+            return Guess(None, "ids that a spreadsheet or a float has rounded")
+        if self._distinct.size > 0.995 * self._rows >= _LEAST_ROWS:
+            return Guess(None, "a different value in every row")
+        return Guess(
+            {"type": "categorical"}, count(self._distinct.size, "value"), gives_away(ids, self._label), self._distinct
+        )
+
+    def _cells(self, array: Any = None) -> Cells:
+        array = self._array if array is None else array
+        return Cells({"": array}, len(array), self._decimal)
+
+    def _share(self, pattern: str) -> float:
+        return float(pc.mean(pc.match_substring_regex(self._text[:5000], pattern)).as_py())
+
+    def _time(self) -> Guess | None:
+        kind, formats = self._array.type, [None]
+        named = bool(_TIME_WORDS & set(self._words))
+        if self._share(r"^\s*[0-9]{1,4}[./-][0-9]{1,2}[./-][0-9]{2}(\s|$|[0-9]{2}(\s|$)|T)|^[0-9]{4}/") > 0.9:
+            formats += [day + clock for days in _DAY_ORDERS for day in days for clock in _CLOCKS]  # type: ignore[misc]
+        elif named and self._share(r"^\s*(19|20)[0-9]{2}[01][0-9][0-3][0-9](\.0)?\s*$") == 1:
+            formats = ["%Y%m%d"]  # type: ignore[list-item]
+        elif not (
+            pa.types.is_temporal(kind) or (named and self._share(r"^\s*[12][0-9]{9}([0-9]{3})*(\.[0-9]+)?\s*$") > 0.9)
+        ):
+            return None
+        fitting = []
+        for format in formats:
+            for array in (self._text[:20], self._array):
+                seconds = seconds_of(cells := self._cells(array), "", format)
+                if cells.faults:
+                    break
+            else:
+                fitting.append((format, seconds))
+                if format is None:
+                    break
+        if len(fitting) > 1:
+            return Guess(
+                None, f"times that may be in either of {listing(f for f, _ in fitting)}; declare it with its format"
+            )
+        if not fitting:
+            return None
+        format, seconds = fitting[0][0], fitting[0][1][~np.isnan(fitting[0][1])]
+        days = np.ptp(seconds) / 86_400  # a part that has not come round twice would be new in later data
+        parts = [
+            p
+            for p, least in (("hour", 1), ("weekday", 7), ("month", 550))
+            if days >= least * 0.9 and np.ptp(part_of(seconds, p))
+        ]
+        if not parts:
+            return Guess(None, "times that span too little to have an hour or a weekday recur")
+        return Guess({"type": "time", "parts": parts} | ({"format": format} if format else {}), "", per_row=len(parts))
+
+    def _number(self, rounded: bool) -> Guess | None:
+        if self._share("[0-9]") < 0.5 or self._share(r"^\s*0[0-9]") > 0.01:
+            return None
+        numbers = (cells := self._cells()).numbers("")
+        odd = as_text(self._array).take(pa.array(list(cells.faults), pa.int64())).unique().to_pylist()
+        given = numbers[~np.isnan(numbers)]
+        if not given.size or len(odd) > 3 or any(re.search("[0-9]", word) for word in odd):
+            return None
+        whole = bool((given == given.round()).all())
+        if whole and not self._is_quantity(numbers, given):
+            return None
+        low, median, high = np.quantile(given, [0.01, 0.5, 0.99])
+        sizes = np.abs(given - median)
+        skewed = sizes.max() > 20 * max(np.quantile(sizes, 0.75), 1e-30) or high - median > 5 * (median - low)
+        keys = {"type": "numeric"} | ({"log": True} if skewed and high - low > 5 else {}) | {"buckets": self._buckets}
+        leaks = gives_away(bucketed(numbers, max(min(self._rows // 20, 256), 2)), self._label)
+        return Guess(keys, f"{given.min():g} to {given.max():g}", leaks, words=[word.strip() for word in odd])
+
+    def _is_quantity(self, numbers: Floats, given: Floats) -> bool:
+        """Of whole numbers."""
+        distinct, counts = np.unique(given, return_counts=True)
+        if _ID_WORDS & set(self._words) or (self._words and self._words[-1].removesuffix("id") in _WHO_WORDS):
+            return False
+        if _QUANTITY_WORDS & set(self._words):
+            return True
+        counter = distinct.size == self._rows and (np.diff(given) == 1).mean() > 0.5
+        if distinct.size <= _FEW_VALUES or np.median(np.abs(distinct)) >= 1e9 or counter:
+            return False
+        exact, coarse, none = (
+            errors(own, self._label) for own in (self._ids, bucketed(numbers, 8), np.zeros(self._rows))
+        )
+        if is_better(exact, coarse) and is_better(exact, errors(bucketed(numbers, self._buckets), self._label)):
+            return False
+        if is_better(coarse, none):
+            return True
+        # How often a quantity occurs changes little from one value to the next, and much over its range.
+        rough = (np.square(np.diff(counts)) / (counts[1:] + counts[:-1])).mean() > 5
+        spread = np.histogram(given, 5)[0]
+        return not rough and (distinct.size <= 2 * self._buckets or spread.max() > 2 * spread.min() + 20)
+
+    def _several(self) -> Guess | None:
+        if self._distinct.size <= _FEW_VALUES:
+            return None
+        if self._share(r"(?s)^\s*\[.*\]\s*$") > 0.9:
+            return self._list("|")
+        worded = self._share(r"\pL\pL\s+\pL+\s+\pL") > 0.3
+        for separator in "|^;,"[: 2 if worded else 4] + " " * (
+            self._share(r"^[-\s\w.]*[0-9]\s*$") > 0.9 and not worded
+        ):
+            if self._share(rf"\S ?[{re.escape(separator)}] ?\S") > 0.1:
+                found = self._list(separator)
+                if found.keys and (
+                    found.ids is None or found.ids.size < self._distinct.size or separator in "|^" or found.per_row > 3
+                ):
+                    return found
+        if self._share(r"\S\s+\S") > 0.5 and self._distinct.size > max(0.2 * self._given, _LEAST_ROWS):
+            bags = self._cells().bags("", None)
+            return Guess(
+                {"type": "text", "length": 200, "pooling": "mean"},
+                count(np.unique(bags.values).size, "word"),
+                per_row=bags.lengths.mean(),
+            )
+        return None
+
+    def _list(self, separator: str) -> Guess:
+        own = {} if separator == "|" else {"separator": separator}
+        bags = (cells := self._cells()).bags("", separator)
+        lengths, distinct = bags.lengths[bags.lengths > 0], np.unique(bags.values)
+        if distinct.size < 2 and lengths.size in (0, self._rows):
+            return Guess(None, "the same in every row" if distinct.size else "empty")
+        if (length := int(np.median(lengths))) > 1 and (lengths == length).mean() > 0.9:
+            values = (numbers := self._cells()).vectors("", separator, length)[0]
+            if not numbers.faults and (values != values.round()).any():
+                return Guess({"type": "vector", "length": length, **own}, "", per_row=0)
+        if cells.faults:
+            return Guess(None, "lists of ids that were rounded")
+        keys = {"type": "multi", **own} | ({"pooling": "mean"} if lengths.mean() > 3 else {})
+        return Guess(
+            keys,
+            f"{count(distinct.size, 'value')}, up to {lengths.max()} in a row",
+            ids=distinct,
+            per_row=bags.lengths.mean(),
+        )
+
+
+def as_sequence(name: str, guess: Guess, others: dict[str, Guess]) -> Guess:
+    """A list whose name tells of an order. It shares the ids of a column that has much the same."""
+
+    def likeness(other: str) -> float:
+        both = np.intersect1d(guess.ids, others[other].ids).size
+        overlap = both / (guess.ids.size + others[other].ids.size - both)
+        named = {word.rstrip("s") for word in words_of(name)} & {word.rstrip("s") for word in words_of(other)} - {"id"}
+        return overlap + bool(named) * (overlap > 0.1) - ("user" in words_of(other))
+
+    lenders = [other for other, own in others.items() if own.keys == {"type": "categorical"}]
+    best = max(lenders, key=likeness, default=None)
+    shares = {"shares": best} if best is not None and likeness(best) > 0.5 else {}
+    keys = {**(guess.keys or {}), "type": "sequence", "length": _LONGEST_LIST, **shares}
+    return Guess(keys, "the last ones are kept", per_row=min(guess.per_row, _LONGEST_LIST))

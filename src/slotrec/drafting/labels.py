@@ -1,0 +1,72 @@
+"""Telling how a label is written."""
+
+from typing import Any
+
+import numpy as np
+
+from slotrec.config import LabelRule
+from slotrec.core import ConfigError, DataError
+from slotrec.core.wording import listing, quote, suggest
+from slotrec.drafting.evidence import Floats
+from slotrec.drafting.sample import Sample
+from slotrec.drafting.wishes import Wishes
+from slotrec.features import Cells
+from slotrec.features.labels import NO, YES, labels_of
+
+
+def guess_label(sample: Sample, name: str, decimal: str, wishes: Wishes) -> tuple[dict[str, Any], Floats, str]:
+    """Its rule, its values under that, and a comment."""
+    cells = Cells({name: sample.columns[name]}, sample.rows, decimal)
+    places, words = cells.words(name)
+    counts: dict[str, int] = {}
+    spellings = {word.casefold(): word for word in words}
+    for word, rows in zip(words, np.bincount(places).tolist(), strict=True):
+        if word:
+            counts[word.casefold()] = counts.get(word.casefold(), 0) + rows
+    usual = sorted(counts, key=lambda word: (-counts[word], word))
+    rule = _rule(cells, name, [spellings[word] for word in usual], [counts[word] for word in usual], wishes)
+    values = labels_of(cells := Cells(cells.columns, sample.rows, decimal), name, LabelRule(**rule))[0]
+    if cells.faults:
+        raise DataError(f"{sample.place(min(cells.faults))}: {cells.faults[min(cells.faults)]}")
+    if values.min() == values.max():
+        hint = (
+            f"\n{suggest(wishes.positive, spellings.values())}" if wishes.positive else " Check --label, and the data."
+        )
+        raise DataError(
+            f"the label {quote(name)} comes out as {values[0]:g} in all {sample.rows:,} rows that were looked at.{hint}"
+        )
+    if rule.get("real"):
+        return (
+            rule,
+            values,
+            f"a quantity, {values.min():g} to {values.max():g}; for yes or no, give it a threshold instead",
+        )
+    return rule, values, f"{values.mean():.1%} positive"
+
+
+def _rule(cells: Cells, name: str, words: list[str], counts: list[int], wishes: Wishes) -> dict[str, Any]:
+    """`words` go from the most frequent to the least."""
+    if wishes.threshold is not None:
+        return {"threshold": wishes.threshold}
+    if wishes.positive is not None:
+        others = [word for word in words if word.casefold() != wishes.positive.strip().casefold()]
+        return {"positive": wishes.positive} | ({"negative": others[0]} if len(words) == 2 and len(others) == 1 else {})
+    binary = sum(rows for word, rows in zip(words, counts, strict=True) if word.casefold() in (*YES, *NO))
+    if {"0", "-1", "1"} <= set(words) and len(words) == 3:
+        raise ConfigError(
+            f"the label {quote(name)} has the values -1, 0 and 1. Say which counts with --positive or --threshold."
+        )
+    numbers = cells.numbers(name)
+    if binary == sum(counts) or (binary > 0.99 * sum(counts) and cells.faults):  # the few others are mistakes
+        return {}
+    if len(words) == 2:
+        negative, positive = (
+            words
+            if cells.faults
+            else sorted(words, key=lambda word: float(word.replace(",", "")) if word[-1].isdigit() else 0)
+        )
+        return {"positive": positive, "negative": negative}
+    if np.isnan(numbers).mean() < 0.5:
+        return {"real": True}
+    problem = f"the label {quote(name)} has {len(words):,} values, such as {listing(words[:5])}."
+    raise ConfigError(f"{problem}\nName the one that counts as a click with --positive, or check --label.")

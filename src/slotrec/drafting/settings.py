@@ -1,0 +1,53 @@
+"""Defaults for training, as rules of the data's size. docs/init.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from slotrec.drafting.wishes import Findings
+
+_MOST_HELD_OUT, _LEAST_ROWS = 100_000, 100
+_CACHED_IDS, _SHUFFLED_IDS, _SORTED_IDS = 12_000_000, 4_000_000, 100_000_000
+
+
+@dataclass(frozen=True)
+class Settings:
+    dataset: dict[str, Any]
+    hyper_parameters: dict[str, Any]
+    validation: dict[str, Any] | None
+    epochs: int
+    mixed: bool
+
+
+def buckets_for(rows: int) -> int:
+    return _power_of_two(rows ** (1 / 3) / 2, 4, 64)
+
+
+def least_count(rows: int) -> int:
+    return 2
+
+
+def settings_for(found: Findings, model: str) -> Settings:
+    rows, width = found.rows, max(found.ids, 1)
+    batch = _power_of_two(rows / 100, 16, 2048)
+    buffer = _power_of_two(_SHUFFLED_IDS / width, 1 << 14, 1 << 18)
+    if found.ordered:
+        buffer = _power_of_two(min(2 * rows, _SORTED_IDS / width), buffer, 1 << 30)
+    dataset = {"batch_size": batch, "shuffle_buffer": buffer} | ({"cache": True} if rows * width <= _CACHED_IDS else {})
+    options: dict[str, Any] = {"optimizer": {"class": "Adam", "learning_rate": 0.002, "l2": 0.1}}
+    if model != "logistic_regression":
+        options["sparse_feature_dim"] = 16
+    if model in ("dnn", "deepfm"):
+        options["fc_sizes"] = [256, 128]
+    validation = {"holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"), "patience": 3, "decay_factor": 0.3}
+    return Settings(
+        dataset,
+        options | dict(found.options),
+        validation if rows >= _LEAST_ROWS else None,
+        30,
+        buffer >= rows or not found.ordered,
+    )
+
+
+def _power_of_two(value: float, least: int, most: int) -> int:
+    return min(max(1 << round(math.log2(max(value, 1))), least), most)

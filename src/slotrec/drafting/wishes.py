@@ -1,0 +1,58 @@
+"""What a user says to `init`, and what it makes of the data."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from slotrec.core.wording import printable
+from slotrec.data.sheet import Dialect
+
+_PLAIN = re.compile(r"(?!(?i:true|false|yes|no|on|off|null|y|n)$)[A-Za-z][A-Za-z0-9_]*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    data: str
+    labels: Sequence[str]
+    test: str | None = None
+    model: str | None = None
+    positive: str | None = None
+    threshold: float | None = None
+    dialect: Dialect = field(default_factory=lambda: Dialect(header=None))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    """lines: the keys of the training dataset. rows: of all of it, perhaps estimated. ids: in a row.
+
+    tasks: whether each label is a quantity. ordered: whether rows of one label lie together.
+    """
+
+    lines: list[str]
+    rows: int
+    ids: float
+    tasks: Sequence[bool]
+    ordered: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    test_keys: Mapping[str, Any] = field(default_factory=dict)
+
+
+def flow(value: Any) -> str:
+    """As YAML on one line, in which any text stays that text."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{flow(key)}: {flow(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(flow, value))}]"
+    if isinstance(value, str):
+        return (
+            value
+            if _PLAIN.fullmatch(value)
+            else f'"{printable(value.replace(chr(92), chr(92) * 2).replace(chr(34), chr(92) + chr(34)))}"'
+        )
+    return re.sub(r"^(-?[0-9]+)e", r"\1.0e", json.dumps(value))
+
+
+def entry(key: str, value: Any, comment: str = "") -> str:
+    return f"{flow(key)}: {flow(value)}" + f"  # {printable(comment)}" * bool(comment)

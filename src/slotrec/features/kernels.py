@@ -1,0 +1,223 @@
+"""Kernels over a column of text, laid out as Arrow does: cell i is text[offsets[i]:offsets[i + 1]].
+
+They settle the usual cells. One that is ODD is left to Python.
+"""
+
+import numpy as np
+
+from slotrec.core.kernels import F64, I64, U8, ReadI32, ReadU8, helper, kernel, subroutine
+from slotrec.core.simd import peek, plus, shift_right, times, word
+
+USUAL, MISSING, ODD = range(3)
+
+# XXH64's primes, and its hash of no bytes.
+_P1, _P2, _P3, _P4, _P5, MISSING_ID = np.array(
+    [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5,
+     0xEF46DB3751D8E999], np.uint64,
+).view(np.int64).tolist()  # fmt: skip
+_QUOTE, _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _E = b'"+,-.0e'
+_TRUE, _FALSE = (int.from_bytes(text, "big") for text in (b"true", b"false"))
+_POWERS = 10.0 ** np.arange(23)  # those that a float64 holds exactly
+
+
+@helper
+def _rotated(value: int, bits: int) -> int:
+    return value << bits | shift_right(value, 64 - bits)
+
+
+@helper
+def _round(state: int, lane: int) -> int:
+    return times(_rotated(plus(state, times(lane, _P2)), 31), _P1)
+
+
+@helper
+def _eight(state: int, lane: int) -> int:
+    return plus(times(_rotated(state ^ _round(0, lane), 27), _P1), _P4)
+
+
+@helper
+def _avalanche(state: int) -> int:
+    state = times(state ^ shift_right(state, 33), _P2)
+    state = times(state ^ shift_right(state, 29), _P3)
+    return state ^ shift_right(state, 32)
+
+
+@subroutine
+def _xxh64(text: ReadU8, at: int, stop: int) -> int:
+    size, state = stop - at, _P5
+    if size >= 32:
+        a, b, c, d = plus(_P1, _P2), _P2, 0, -_P1
+        while at + 32 <= stop:
+            a, b = _round(a, word(text, at)), _round(b, word(text, at + 8))
+            c, d, at = _round(c, word(text, at + 16)), _round(d, word(text, at + 24)), at + 32
+        state = plus(plus(_rotated(a, 1), _rotated(b, 7)), plus(_rotated(c, 12), _rotated(d, 18)))
+        for lane in (a, b, c, d):
+            state = plus(times(state ^ _round(0, lane), _P1), _P4)
+    state = plus(state, size)
+    while at + 8 <= stop:
+        state, at = _eight(state, word(text, at)), at + 8
+    if at + 4 <= stop:
+        four = peek(text, at) | peek(text, at + 1) << 8 | peek(text, at + 2) << 16 | peek(text, at + 3) << 24
+        state, at = plus(times(_rotated(state ^ times(four, _P1), 23), _P2), _P3), at + 4
+    for i in range(at, stop):
+        state = times(_rotated(state ^ times(peek(text, i), _P5), 11), _P1)
+    return _avalanche(state)
+
+
+@helper
+def _is_space(byte: int) -> bool:
+    return byte == 32 or 9 <= byte <= 13
+
+
+@helper
+def _trimmed(text: ReadU8, start: int, stop: int) -> tuple[int, int]:
+    """Quotes that follow a space, as in `a, "b"`, are the CSV's and not the cell's."""
+    at = start
+    while at < stop and _is_space(peek(text, at)):
+        at += 1
+    while at < stop and _is_space(peek(text, stop - 1)):
+        stop -= 1
+    if start < at < stop - 1 and peek(text, at) == _QUOTE and peek(text, stop - 1) == _QUOTE:
+        return at + 1, stop - 1
+    return at, stop
+
+
+@helper
+def _lower(byte: int) -> int:
+    return byte | 32 if 65 <= byte <= 90 else byte
+
+
+@helper
+def _is_missing(text: ReadU8, at: int, stop: int, markers: ReadU8) -> bool:
+    """`markers` is 256 flags for first bytes, and then each marker in lower case after its length."""
+    if at == stop:
+        return True
+    place = 256 if peek(markers, _lower(peek(text, at))) else markers.size
+    while place < markers.size:
+        size, same = peek(markers, place), 0
+        while size == stop - at and same < size and _lower(peek(text, at + same)) == peek(markers, place + 1 + same):
+            same += 1
+        if same == stop - at:
+            return True
+        place += size + 1
+    return False
+
+
+@helper
+def _truth(text: ReadU8, at: int, stop: int) -> int:
+    """1, 0, or -1 for any other word."""
+    letters = 0
+    for i in range(at, stop if 4 <= stop - at <= 5 and peek(text, stop - 1) | 32 == _E else at):
+        letters = letters << 8 | _lower(peek(text, i))
+    return 1 if letters == _TRUE else 0 if letters == _FALSE else -1
+
+
+@helper
+def _fits(text: ReadU8, first: int, digits: int, wrapped: int, negative: bool) -> bool:
+    """Whether a number lies from -2^63 to 2^64-1, by its digits and its size modulo 2^64."""
+    if negative:
+        return digits < 19 or (digits == 19 and plus(wrapped, -1) >= 0)
+    return digits < 20 or (peek(text, first) == _ZERO + 1 and wrapped < 0)
+
+
+@kernel
+def identify(text: ReadU8, offsets: ReadI32, markers: ReadU8, ids: I64, kinds: U8) -> None:
+    """A whole number is itself, and a word its hash. What may be another number is odd."""
+    for cell in range(ids.size):
+        start, stop = _trimmed(text, peek(offsets, cell), peek(offsets, cell + 1))
+        if _is_missing(text, start, stop, markers):
+            ids[cell], kinds[cell] = MISSING_ID, MISSING
+            continue
+        at = first = start + (peek(text, start) == _MINUS)
+        value, kinds[cell] = 0, USUAL
+        while at < stop and 0 <= peek(text, at) - _ZERO <= 9:
+            value, at = plus(times(value, 10), peek(text, at) - _ZERO), at + 1
+        digits, following = at - first, peek(text, at) if at < stop else 0
+        whole, zeros = at == stop or (at + 2 == stop and following == _POINT and peek(text, at + 1) == _ZERO), True
+        at += (following == _POINT) | (following == _COMMA)
+        while at < stop and 0 <= peek(text, at) - _ZERO <= 9:
+            zeros, at = zeros and peek(text, at) == _ZERO, at + 1
+        if digits and (digits == 1 or peek(text, first) != _ZERO):
+            exponent = at + 1 < stop and peek(text, at) | 32 == _E and peek(text, at + 1) == _PLUS
+            if whole and digits <= 20 and _fits(text, first, digits, value, first > start):
+                ids[cell] = times(value, -1) if first > start else value
+                continue
+            if exponent or (at == stop and (zeros or following == _COMMA)):
+                kinds[cell] = ODD
+        truth = _truth(text, start, stop)
+        ids[cell] = truth if truth >= 0 else _xxh64(text, start, stop)
+
+
+@kernel
+def hash_texts(text: ReadU8, offsets: ReadI32, ids: I64) -> None:
+    for cell in range(ids.size):
+        ids[cell] = _xxh64(text, peek(offsets, cell), peek(offsets, cell + 1))
+
+
+@kernel
+def parse_numbers(text: ReadU8, offsets: ReadI32, markers: ReadU8, mark: int, values: F64, kinds: U8) -> None:
+    """`mark` is the decimal one."""
+    for cell in range(values.size):
+        start, stop = _trimmed(text, peek(offsets, cell), peek(offsets, cell + 1))
+        if _is_missing(text, start, stop, markers):
+            values[cell], kinds[cell] = np.nan, MISSING
+            continue
+        at = first = start + (peek(text, start) == _MINUS)
+        mantissa, power, marked = 0, 0, -1
+        while at < stop:
+            digit = peek(text, at) - _ZERO
+            if 0 <= digit <= 9 and mantissa < 10**17:
+                mantissa, power = mantissa * 10 + digit, power - (marked >= 0)
+            elif 0 <= digit <= 9:
+                power += marked < 0
+            elif digit == mark - _ZERO and marked < 0:
+                marked = at
+            else:
+                break
+            at += 1
+        usual = at - first > (marked >= 0)
+        if stop - 4 <= at <= stop - 2 and peek(text, at) | 32 == _E:
+            sign, exponent = peek(text, at + 1), 0
+            at += 1 + ((sign == _MINUS) | (sign == _PLUS) and at + 2 < stop)
+            while at < stop and 0 <= peek(text, at) - _ZERO <= 9:
+                exponent, at = exponent * 10 + peek(text, at) - _ZERO, at + 1
+            power += -exponent if sign == _MINUS else exponent
+        if usual and at == stop and abs(power) < _POWERS.size:
+            value = mantissa / _POWERS[-power] if power < 0 else mantissa * _POWERS[power]
+            values[cell], kinds[cell] = -value if first > start else value, USUAL
+        else:
+            truth = _truth(text, start, stop)
+            values[cell], kinds[cell] = truth, USUAL if truth >= 0 else ODD
+
+
+@kernel
+def cross(left: I64, left_offsets: I64, right: I64, right_offsets: I64, out: I64) -> None:
+    """For each row and each pair of its ids, the XXH64 of their 16 bytes."""
+    used = 0
+    for row in range(left_offsets.size - 1):
+        for i in range(left_offsets[row], left_offsets[row + 1]):
+            state = _eight(plus(_P5, 16), left[i])
+            for j in range(right_offsets[row], right_offsets[row + 1]):
+                out[used], used = _avalanche(_eight(state, right[j])), used + 1
+
+
+@helper
+def _place(slots: I64, key: int, vacant: int) -> int:
+    """Where `key` is or would be. `slots` is a power of two long, and never full."""
+    place = shift_right(times(key ^ shift_right(key, 32), _P1), 31) & (slots.size - 1)
+    while peek(slots, place) != key and peek(slots, place) != vacant:
+        place = (place + 1) & (slots.size - 1)
+    return place
+
+
+@kernel
+def fill_set(slots: I64, keys: I64, vacant: int) -> None:
+    for key in keys:
+        slots[_place(slots, key, vacant)] = key
+
+
+@kernel
+def keep_known(slots: I64, ids: I64, vacant: int, out: I64) -> None:
+    """An id that is not in the set becomes `vacant`."""
+    for i in range(ids.size):
+        out[i] = peek(slots, _place(slots, ids[i], vacant))

@@ -1,0 +1,84 @@
+"""Times, and their parts."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from slotrec.features.cells import Cells, as_text
+
+_EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), 86_400
+_LATEST = 1e11  # seconds; a larger number counts thousandths of one, or millionths, or billionths
+
+
+def seconds_of(cells: Cells, name: str, format: str | None) -> NDArray[np.float64]:
+    """Since 1970, or NaN. A time with a zone is taken in UTC, and one without as it is written."""
+    array = cells.columns[name]
+    if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        return _counted(array)
+    array = cells.scalars(name)
+    missing = cells.ids_of(array, lambda *_: None)[1]
+    if not pa.types.is_string(array.type) and not format:
+        return _scaled(cells.numbers(name))
+    text = pc.replace_substring_regex(pc.utf8_trim_whitespace(as_text(array)), r"^([0-9]+)\.0$", r"\1")
+    text = pc.if_else(pa.array(missing), pa.scalar(None, pa.string()), text)
+    if not format:
+        for kind in (pa.timestamp("ns"), pa.timestamp("ns", "UTC"), pa.float64()):
+            try:
+                cast = text.cast(kind)
+            except pa.ArrowInvalid:
+                continue
+            if kind != pa.float64():
+                return _counted(cast)
+            if np.isfinite(numbers := cast.to_numpy(zero_copy_only=False))[~missing].all():
+                return _scaled(numbers)
+    coded = text.fill_null("").dictionary_encode()
+    seconds = np.array([_parsed(cell, format) for cell in coded.dictionary.to_pylist()])[coded.indices.to_numpy()]
+    wanted = f"a time in the format {format!r}" if format else "a time like 2026-01-31 23:59, nor a count since 1970"
+    fix = 'Correct it, or give the feature its format, such as "%d/%m/%Y %H:%M".'
+    cells.blame(name)(np.flatnonzero(np.isnan(seconds) & ~missing), f"which is not {wanted}.\n{fix}")
+    return seconds
+
+
+def part_of(seconds: NDArray[np.float64], part: str) -> NDArray[np.int64]:
+    """Monday is weekday 0; days and months count from 1. That of NaN is of no use."""
+    whole = np.floor(np.nan_to_num(seconds)).astype(np.int64)
+    if part in ("minute", "hour"):
+        return whole // 60 % 60 if part == "minute" else whole // 3600 % 24
+    if part == "weekday":
+        return (whole // _DAY + 3) % 7
+    months = (days := (whole // _DAY).astype("datetime64[D]")).astype("datetime64[M]")
+    if part == "day":
+        return (days - months).astype(np.int64) + 1
+    return months.astype(np.int64) % 12 + 1 if part == "month" else months.astype(np.int64) // 12 + 1970
+
+
+def _counted(array: Any) -> NDArray[np.float64]:
+    times = array.to_numpy(zero_copy_only=False).astype("datetime64[s]")
+    return np.where(np.isnat(times), np.nan, times.astype(np.int64))
+
+
+def _scaled(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    while (large := np.abs(numbers) >= _LATEST).any():
+        numbers = np.where(large, numbers / 1000, numbers)
+    return numbers
+
+
+def _parsed(cell: str, format: str | None) -> float:
+    """With a format, ISO's is understood too."""
+    for parse in (
+        lambda: datetime.strptime(cell, format or "%Y/%m/%d"),
+        lambda: datetime.fromisoformat(cell.removesuffix(" UTC")),
+    ):
+        try:
+            if cell.isdecimal() and not format:
+                return float(_scaled(np.array(float(cell[:30]))))
+            time = parse()
+        except (ValueError, re.error):
+            continue
+        return ((time if time.tzinfo else time.replace(tzinfo=UTC)) - _EPOCH) // timedelta(seconds=1)
+    return np.nan

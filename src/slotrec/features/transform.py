@@ -1,0 +1,175 @@
+"""A recipe with what was fitted for it, which turns cells into a batch."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from slotrec.config import Feature
+from slotrec.core import Batch, CheckpointError, Ragged, Schema
+from slotrec.core.wording import quote
+from slotrec.features import kernels as k
+from slotrec.features.cells import Cells, Flags, Ids, hashed
+from slotrec.features.recipe import Recipe
+from slotrec.features.times import part_of, seconds_of
+
+VERSION = 1  # of all that makes ids and values of cells, the hash included
+RAW = "raw"  # while fitting, a note of [rows, numeric features]
+LIMIT = 10.0  # standard deviations
+MOST_CROSSED = 10_000  # ids of one cross in one row
+
+Bag = Ids | Ragged  # an id for each row, or any number
+
+
+@dataclass(frozen=True, eq=False)
+class Transform:
+    """numbers: for each numeric feature, and each label that is a quantity, "mean", "std" and perhaps "edges".
+
+    known: for each feature with a minimum count, the ids that reached it, sorted.
+    width: the columns of a training file without a header.
+    """
+
+    recipe: Recipe
+    numbers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    known: Mapping[str, Ids] = field(default_factory=dict)
+    width: int | None = None
+    fitting: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Transform) and self._stored == other._stored
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sets"}
+
+    def to_json(self) -> dict[str, Any]:
+        return self._stored
+
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        known = {name: hashlib.sha256(ids.tobytes()).hexdigest()[:16] for name, ids in self.known.items()}
+        fitted = {"numbers": dict(self.numbers), "known": known, "width": self.width}
+        return {"version": VERSION, **self.recipe.to_json(), **fitted}
+
+    def arrays(self) -> dict[str, Ids]:
+        return {f"{name}/known": ids for name, ids in self.known.items()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], arrays: Mapping[str, Ids]) -> Self:
+        if stored["version"] != VERSION:
+            raise CheckpointError(f"its features are of version {quote(stored['version'])}.\nUpgrade slotrec.")
+        known = {name: np.array(arrays[f"{name}/known"]) for name in stored["known"]}
+        return cls(Recipe.from_json(stored), stored["numbers"], known, stored["width"])
+
+    @cached_property
+    def schema(self) -> Schema:
+        real = (name for name, rule in self.recipe.labels.items() if rule.real and name in self.numbers)
+        return replace(
+            self.recipe.schema, real=tuple((n, self.numbers[n]["mean"], self.numbers[n]["std"]) for n in real)
+        )
+
+    def apply(self, cells: Cells) -> tuple[Batch, dict[str, int]]:
+        """The rows without labels, and for each slot how many lack it. Those in `cells.faults` are of no use."""
+        recipe, schema = self.recipe, self.schema
+        bags: dict[str, Bag] = {}
+        dense, spans = np.empty((schema.dense_width, cells.rows), np.float32), schema.dense_columns
+        lacking: dict[str, int] = {}
+        raw = []
+        for name, column in recipe.columns.items():
+            feature = recipe.features[name]
+            if feature.type == "numeric":
+                raw.append(values := cells.numbers(column).astype(np.float32))
+                missing = np.isnan(values)
+                dense[spans[name]] = self._scaled(name, feature, values, missing)
+                if f"{name}.missing" in feature.dense_slots(name):
+                    dense[spans[f"{name}.missing"]] = missing
+                if feature.buckets:
+                    edges = np.array(self.numbers.get(name, {}).get("edges", ()), np.float32)
+                    bags[f"{name}.bucket"] = np.where(missing, k.MISSING_ID, np.searchsorted(edges, values, "right"))
+            elif feature.type == "vector":
+                vectors, missing = cells.vectors(column, feature.separator, feature.length or 0)
+                dense[spans[name]] = vectors.T
+            elif feature.type == "time":
+                missing = np.isnan(seconds := seconds_of(cells, column, feature.format))
+                bags |= {f"{name}.{p}": np.where(missing, k.MISSING_ID, part_of(seconds, p)) for p in feature.parts}
+            else:
+                bags[name], missing = _ids(cells, column, feature)
+            if absent := int(np.count_nonzero(missing)):
+                lacking |= dict.fromkeys(recipe.slots_of(name), absent)
+        for name in recipe.of_type("cross"):
+            bags[name] = reduce(partial(_crossed, cells, name), [bags[slot] for slot in recipe.crossed(name)])
+        ids = _interleaved([self._counted(slot, bags[slot]) for slot in schema.sparse], cells.rows)
+        notes = {RAW: np.column_stack(raw)} if self.fitting and raw else {}
+        labels = np.empty((cells.rows, 0), np.float32)
+        return Batch(replace(schema, labels=()), ids, np.ascontiguousarray(dense.T), labels, notes), lacking
+
+    def _scaled(self, name: str, feature: Feature, values: NDArray[np.float32], missing: Flags) -> NDArray[Any]:
+        scaled = signed_log(values) if feature.log else values.astype(np.float64)
+        if feature.standardize and (fitted := self.numbers.get(name)):
+            scaled = np.clip((scaled - fitted["mean"]) / fitted["std"], -LIMIT, LIMIT)
+        return np.where(missing, 0, scaled)
+
+    def _counted(self, slot: str, bag: Bag) -> Bag:
+        feature = self.recipe.features.get(slot)
+        if (slots := self._sets.get((feature and feature.shares) or slot)) is None:
+            return bag
+        ids = bag.values if isinstance(bag, Ragged) else bag
+        k.keep_known(slots, ids, self.rare_id, kept := np.empty_like(ids))
+        return replace(bag, values=kept) if isinstance(bag, Ragged) else kept
+
+    @cached_property
+    def rare_id(self) -> int:
+        return int(hashed(pa.array(["\0rare"]))[0])
+
+    @cached_property
+    def _sets(self) -> dict[str, Ids]:
+        sets = {}
+        for name, ids in self.known.items():
+            sets[name] = np.full(1 << (2 * ids.size).bit_length(), self.rare_id, np.int64)
+            k.fill_set(sets[name], ids, self.rare_id)
+        return sets
+
+
+def signed_log(values: NDArray[np.float32]) -> NDArray[np.float64]:
+    return np.copysign(np.log1p(np.abs(values), dtype=np.float64), values)
+
+
+def _ids(cells: Cells, column: str, feature: Feature) -> tuple[Bag, Flags]:
+    if feature.type == "categorical":
+        return cells.ids(column)
+    bags = cells.bags(column, None if feature.type == "text" else feature.separator)
+    lengths = np.minimum(bags.lengths, feature.length or np.iinfo(np.int64).max)
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    starts = bags.offsets[1:] - lengths if feature.type == "sequence" else bags.offsets[:-1]
+    values = bags.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    weights = np.repeat(1 / np.maximum(lengths, 1), lengths).astype(np.float32) if feature.pooling == "mean" else None
+    return Ragged(values, offsets, weights), lengths == 0
+
+
+def _ragged(bag: Bag) -> Ragged:
+    return bag if isinstance(bag, Ragged) else Ragged.from_array(bag)
+
+
+def _crossed(cells: Cells, name: str, left: Bag, right: Bag) -> Bag:
+    one, other = _ragged(left), _ragged(right)
+    if (large := np.flatnonzero((lengths := one.lengths * other.lengths) > MOST_CROSSED)).size:
+        problem = f"the cross {quote(name)} has more ids than the limit of {MOST_CROSSED:,}.\nGive its lists a length."
+        cells.faults |= dict.fromkeys(large.tolist(), problem)
+        lengths[large] = 0
+        kept = np.repeat(lengths > 0, one.lengths)
+        one = Ragged(one.values[kept], np.concatenate([[0], np.cumsum(one.lengths * (lengths > 0))]))
+    k.cross(one.values, one.offsets, other.values, other.offsets, ids := np.empty(lengths.sum(), np.int64))
+    if isinstance(left, Ragged) or isinstance(right, Ragged):
+        return Ragged(ids, np.concatenate([[0], np.cumsum(lengths)]))
+    return ids
+
+
+def _interleaved(bags: list[Bag], rows: int) -> Ragged:
+    """Row by row, from slot by slot."""
+    if not any(isinstance(bag, Ragged) for bag in bags):
+        return Ragged(np.array(bags, np.int64).T.ravel(), np.arange(rows * len(bags) + 1))
+    return Ragged.concat(list(map(_ragged, bags))).take(np.arange(len(bags) * rows).reshape(len(bags), rows).T.ravel())

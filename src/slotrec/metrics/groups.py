@@ -1,0 +1,119 @@
+"""Metrics that go by what a batch notes of its rows: within each group, and for each segment."""
+
+import copy
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Batch, DataError, Ragged
+from slotrec.core.batch import GROUP, SEGMENT
+from slotrec.core.wording import quote
+from slotrec.metrics.auc import keys_of, run_starts
+from slotrec.metrics.base import Arrays, Metric, part_of
+from slotrec.metrics.click import ClickMetrics
+
+MOST_SEGMENTS = 200
+
+
+class GroupAUC(Metric):
+    """The mean of each group's AUC, weighted by its rows, over the groups that have both classes.
+
+    A group's rows may come anywhere, so it keeps 20 bytes for each row.
+    """
+
+    def __init__(self, task: ClickMetrics) -> None:
+        self._task = ClickMetrics(task.output, task.label, task.prefix)
+        self._parts: dict[str, list[NDArray[np.generic]]] = {
+            "groups": [np.empty(0, np.int64)], "keys": [np.empty(0, np.int64)], "weights": [np.empty(0, np.float32)],
+        }  # fmt: skip
+
+    def update(self, outputs: Arrays, batch: Batch) -> None:
+        column = self._task.column(batch.schema.labels)
+        keys = keys_of(self._task.scores(outputs, len(batch), column), batch.labels[:, column])
+        weights = np.ones(len(batch), np.float32) if batch.weights is None else batch.weights
+        self.merge({"groups": batch.notes[GROUP], "keys": keys, "weights": weights})
+
+    def result(self) -> dict[str, float | None]:
+        return {f"{self._task.prefix}gauc": _mean_auc(*self.state().values())}
+
+    def state(self) -> Arrays:
+        return {name: np.concatenate(parts) for name, parts in self._parts.items()}
+
+    def merge(self, state: Arrays) -> None:
+        for name, parts in self._parts.items():
+            parts.append(state[name])
+
+
+def _mean_auc(groups: NDArray[np.int64], keys: NDArray[np.int64], weights: NDArray[np.float32]) -> float | None:
+    if not keys.size:
+        return None
+    order = np.lexsort((keys, groups))
+    groups, keys, wide = groups[order], keys[order], weights[order].astype(np.float64)
+    ties = np.union1d(run_starts(groups), run_starts(keys >> 1))
+    positives, negatives = (np.add.reduceat(wide * own, ties) for own in (keys & 1, 1 - (keys & 1)))
+    starts, below = run_starts(groups[ties]), np.cumsum(negatives) - negatives
+    below -= np.repeat(below[starts], np.diff(starts, append=ties.size))
+    wins, clicks, others = (
+        np.add.reduceat(own, starts) for own in (positives * (below + negatives / 2), positives, negatives)
+    )
+    if not (both := clicks * others > 0).any():
+        return None
+    return float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both]))
+
+
+class BySegment(Metric):
+    """Copies of some fresh metrics for each value of a column. Their results are named NAME[COLUMN=VALUE]."""
+
+    def __init__(self, column: str, metrics: Sequence[Metric]) -> None:
+        self.column, self._fresh = column, copy.deepcopy(metrics)
+        self._segments: dict[str, tuple[NDArray[np.int64], Sequence[Metric]]] = {}
+
+    def update(self, outputs: Arrays, batch: Batch) -> None:
+        values, places = np.unique(batch.notes[SEGMENT + self.column], return_inverse=True)
+        for number, value in enumerate(values):
+            rows, (counted, metrics) = np.flatnonzero(places == number), self._of(value)
+            own = {name: array[rows] if len(array) == len(batch) else array for name, array in outputs.items()}
+            counted += rows.size
+            for metric in metrics:
+                metric.update(own, _taken(batch, rows))
+
+    def results(self) -> Iterator[tuple[str, dict[str, float | None]]]:
+        for value, (rows, metrics) in sorted(self._segments.items(), key=lambda pair: pair[0]):
+            yield value, {"rows": int(rows[0])} | {name: v for metric in metrics for name, v in metric.result().items()}
+
+    def result(self) -> dict[str, float | None]:
+        return {f"{name}[{self.column}={value}]": v for value, own in self.results() for name, v in own.items()}
+
+    def state(self) -> Arrays:
+        state = {"values": np.frombuffer(json.dumps(list(self._segments)).encode(), np.uint8)}
+        for number, (rows, metrics) in enumerate(self._segments.values()):
+            state[f"{number}/rows"] = rows.copy()  # type: ignore[assignment]
+            state |= {
+                f"{number}/{i}/{name}": a for i, metric in enumerate(metrics) for name, a in metric.state().items()
+            }
+        return state
+
+    def merge(self, state: Arrays) -> None:
+        for number, value in enumerate(json.loads(state["values"].tobytes())):
+            (rows, metrics), own = self._of(value), part_of(state, number)
+            rows += own["rows"]
+            for i, metric in enumerate(metrics):
+                metric.merge(part_of(own, i))
+
+    def _of(self, value: str) -> tuple[NDArray[np.int64], Sequence[Metric]]:
+        if value not in self._segments:
+            if len(self._segments) == MOST_SEGMENTS:
+                problem = f"the segment column {quote(self.column)} has more values than the limit of {MOST_SEGMENTS}."
+                raise DataError(f"{problem}\nName a coarser one in segments.")
+            self._segments[value] = np.zeros(1, np.int64), copy.deepcopy(self._fresh)
+        return self._segments[value]
+
+
+def _taken(batch: Batch, rows: NDArray[np.int64]) -> Batch:
+    slots = len(batch.schema.sparse)
+    ids: Ragged = batch.ids.take((rows[:, None] * slots + np.arange(slots)).ravel())
+    notes = {name: own[rows] for name, own in batch.notes.items()}
+    return replace(batch, ids=ids, dense=batch.dense[rows], labels=batch.labels[rows], notes=notes)

@@ -1,0 +1,162 @@
+"""Scoring some rows, and what that tells of the model and of each feature."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Batch
+from slotrec.data import Order, Scoring, Source, Tally
+from slotrec.data.window import take_rows
+from slotrec.metrics import ClickMetrics, Metric
+from slotrec.metrics.base import Arrays
+from slotrec.metrics.groups import BySegment
+from slotrec.training.plateau import usual_goal
+from slotrec.training.prediction import Scorer
+from slotrec.training.scores import metrics_of
+
+Values = dict[str, float | None]
+Points = list[tuple[float, float]]
+
+PERMUTED_ROWS = 20_000
+_ROC_POINTS, _BINS, _ROWS_A_BIN = 200, 20, 150
+_ALWAYS = ("pr_auc", "normalized_entropy", "copc")
+
+
+@dataclass(frozen=True)
+class FeatureFacts:
+    """Shares of the rows that have it, and of its ids that training did not know. loss: of the first metric."""
+
+    name: str
+    kind: str
+    coverage: float
+    unseen: float | None
+    loss: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """roc, calibration: by task. whole: whether the rows are all of the dataset's. judged_by: the first metric."""
+
+    dataset: str
+    rows: int
+    whole: bool
+    metrics: Values
+    roc: dict[str, Points]
+    calibration: dict[str, Points]
+    segments: dict[str, list[tuple[str, Values]]]
+    features: list[FeatureFacts]
+    judged_by: str | None
+
+
+def gather(scorer: Scorer, source: Source, most_rows: int) -> Facts:
+    batches, tally, whole = _read(source, most_rows)
+    scoring, labels = source.layout.scoring, scorer.blueprint.schema.labels
+    metrics = metrics_of(scorer.network.model, replace(scoring, metrics=(*scoring.metrics, *_ALWAYS)), False)
+    with scorer.running() as run:
+        outputs = list(map(run, batches))
+        for metric in metrics:
+            for own, batch in zip(outputs, batches, strict=True):
+                metric.update(own, batch)
+        rows = Batch.concat(batches)
+        judged_by, losses = _importance(scorer, run, rows)
+    calibration = {}
+    if scorer.tasks:
+        values = np.concatenate([scorer.values(own, len(batch)) for own, batch in zip(outputs, batches, strict=True)])
+        for task, own in zip(scorer.tasks, values.T, strict=True):
+            calibration[labels[task.column(labels)]] = _calibration(
+                own, rows.labels[:, task.column(labels)], rows.weights
+            )
+    return Facts(
+        dataset=source.name, rows=len(rows), whole=whole, judged_by=judged_by, calibration=calibration,
+        metrics=_results([metric for metric in metrics if not isinstance(metric, BySegment)]),
+        roc={labels[m.column(labels)]: _roc(m) for m in metrics if isinstance(m, ClickMetrics) and m.auc.value()},
+        segments={m.column: list(m.results()) for m in metrics if isinstance(m, BySegment)},
+        features=[_feature(scorer, rows, tally, name, losses.get(name)) for name in _slots_by_feature(scorer)],
+    )  # fmt: skip
+
+
+def _read(source: Source, most_rows: int) -> tuple[list[Batch], Tally, bool]:
+    batches, left = [], most_rows
+    reading = source.read(Order(shuffle_buffer=1 << 16), threads=2)
+    with closing(iter(reading)) as stream:
+        for batch, _ in stream:
+            batches += [take_rows(batch, np.arange(min(left, len(batch))))] * (left > 0)
+            if (left := left - len(batch)) < 0:
+                break
+    return batches, reading.tally, left >= 0
+
+
+def _results(metrics: Sequence[Metric]) -> Values:
+    return {name: value for metric in metrics for name, value in metric.result().items()}
+
+
+def _roc(metric: ClickMetrics) -> Points:
+    found, false = (np.concatenate([[0], np.cumsum(own[::-1]) / own.sum()]) for own in metric.auc.counts())
+    kept = np.unique(np.minimum(np.searchsorted(found + false, np.linspace(0, 2, _ROC_POINTS)), found.size - 1))
+    return list(zip(false[kept].tolist(), found[kept].tolist(), strict=True))
+
+
+def _calibration(
+    values: NDArray[np.float32], labels: NDArray[np.float32], weights: NDArray[np.float32] | None
+) -> Points:
+    """The mean prediction and the mean label, in bins of equally many rows."""
+    weights = np.ones_like(labels) if weights is None else weights
+    bins = np.array_split(np.argsort(values, kind="stable"), min(max(len(values) // _ROWS_A_BIN, 2), _BINS))
+    return [
+        (float(np.average(values[rows], weights=weights[rows])), float(np.average(labels[rows], weights=weights[rows])))
+        for rows in bins
+        if weights[rows].any()
+    ]
+
+
+def _slots_by_feature(scorer: Scorer) -> dict[str, list[str]]:
+    if transform := scorer.blueprint.transform:
+        return {name: transform.recipe.slots_of(name) for name in transform.recipe.features}
+    schema = scorer.blueprint.schema
+    return {name: [name] for name in (*schema.sparse, *schema.dense_columns)}
+
+
+def _importance(scorer: Scorer, run: Callable[[Batch], Arrays], rows: Batch) -> tuple[str | None, dict[str, float]]:
+    """How much worse the first metric gets when one feature's values are dealt to other rows."""
+    rows = take_rows(rows, np.arange(min(len(rows), PERMUTED_ROWS)))
+    others = np.random.default_rng(0).permutation(len(rows))
+
+    def judged(batch: Batch) -> tuple[str | None, float | None]:
+        metrics = metrics_of(scorer.network.model, Scoring(), False)[:1]
+        for start in range(0, len(batch) * len(metrics), 4096):
+            part = take_rows(batch, np.arange(start, min(start + 4096, len(batch))))
+            metrics[0].update(run(part), part)
+        return next(iter(_results(metrics).items()), (None, None))
+
+    name, base = judged(rows)
+    if name is None or base is None:
+        return None, {}
+    sign = -1 if usual_goal(name) == "min" else 1
+    scores = {
+        feature: judged(_permuted(rows, slots, others))[1] for feature, slots in _slots_by_feature(scorer).items()
+    }
+    return name, {feature: sign * (base - score) for feature, score in scores.items() if score is not None}
+
+
+def _permuted(batch: Batch, slots: Sequence[str], others: NDArray[np.int64]) -> Batch:
+    schema, dense = batch.schema, batch.dense.copy()
+    bags = np.arange(len(batch) * len(schema.sparse)).reshape(len(batch), len(schema.sparse))
+    for slot in slots:
+        array, place = (
+            (bags, schema.sparse.index(slot)) if slot in schema.sparse else (dense, schema.dense_columns[slot])
+        )
+        array[:, place] = array[others, place]
+    return replace(batch, ids=batch.ids.take(bags.ravel()), dense=dense)
+
+
+def _feature(scorer: Scorer, rows: Batch, tally: Tally, name: str, loss: float | None) -> FeatureFacts:
+    slots, transform, unseen = _slots_by_feature(scorer)[name], scorer.blueprint.transform, None
+    kind = transform.recipe.features[name].type if transform else "sparse" if name in rows.schema.sparse else "dense"
+    table = next((table for table in scorer.network.tables if name in table.group.slots), None)
+    if table is not None and (ids := rows.slot(name).values).size:
+        lacking = table.find(ids, np.full(ids.size, table.group.space(name), np.int32), create=False) < 0
+        unseen = float((lacking | (ids == transform.rare_id) if transform else lacking).mean())
+    return FeatureFacts(name, kind, max(1 - tally.padded.get(slots[0], 0) / tally.rows, 0), unseen, loss)
