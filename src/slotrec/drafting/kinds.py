@@ -159,7 +159,7 @@ class Column:
         if is_better(coarse, none):
             return True
         # How often a quantity occurs changes little from one value to the next, and much over its range.
-        rough = (np.square(np.diff(counts)) / (counts[1:] + counts[:-1])).mean() > 5
+        rough = np.median(np.square(np.diff(counts)) / (counts[1:] + counts[:-1])) > 2
         spread = np.histogram(given, 5)[0]
         return not rough and (distinct.size <= 2 * self._buckets or spread.max() > 2 * spread.min() + 20)
 
