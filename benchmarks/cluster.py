@@ -27,12 +27,14 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--paddlerec", nargs=2, metavar=("PYTHON", "SOURCE"), help="see peer_paddlerec.py")
+    parser.add_argument("--servers", type=int, default=1)
     args = parser.parse_args()
     workspace, rounds = clicks(args.data, "dnn"), []
     for seed in range(args.rounds):
         rounds.append(found := {"one process": measure(workspace, seed)})
         for mode in args.modes:
-            found[mode] = measure(workspace, seed, "class=local_cluster_train", "worker_num=2", MODES[mode])
+            sizes = ("worker_num=2", f"server_num={args.servers}")
+            found[mode] = measure(workspace, seed, "class=local_cluster_train", *sizes, MODES[mode])
         if args.paddlerec:
             peer = [args.paddlerec[0], HERE / "peer_paddlerec.py", args.paddlerec[1], clicks(args.data, "dnn", 100_000)]
             found["PaddleRec 1.8.5, async"] = {
