@@ -3,7 +3,7 @@
 import json
 from statistics import mean, median
 
-from harness import HERE, arguments, clicks, output_of, print_table, run_slotrec
+from harness import HERE, arguments, clicks, output_of, print_table, run_slotrec, spread
 
 STRATEGIES = ("async", "sync", "half_async", "geo")
 MODES = {
@@ -17,10 +17,6 @@ def measure(workspace: object, seed: int, *keys: str) -> dict[str, float]:
     (train, test), _ = run_slotrec(HERE / "dnn.yaml", f"workspace={workspace}", f"seed={seed}", *own)
     assert train["repeated_rows"] == 0
     return {"speed": train["rows"] / train["seconds"], "auc": test["metrics"]["auc"], **(train["cluster"] or {})}
-
-
-def spread(ratios: list[float]) -> str:
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
@@ -40,14 +41,23 @@ def output_of(command: list[Any], **options: Any) -> str:
 
 def run_slotrec(config: Path, *overrides: str) -> tuple[list[dict[str, Any]], float]:
     """The passes of a run in a process and a folder of its own, and its peak memory in MiB."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w") as log:
-        command = [*SLOTREC, "run", str(config), "--summary", "out.json", *(f"-o{text}" for text in overrides)]
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        if process.returncode:
-            sys.exit(Path(folder, "log").read_text())
-        peak = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    with tempfile.TemporaryDirectory() as folder:
+        peak = peak_of([*SLOTREC, "run", config, "--summary", "out.json", *(f"-o{text}" for text in overrides)], folder)
         return json.loads(Path(folder, "out.json").read_text())["passes"], peak
+
+
+def peak_of(command: list[Any], folder: str | Path) -> float:
+    """Run it in `folder`, with all its output in the file "log" there. Returns its peak memory in MiB."""
+    with Path(folder, "log").open("w") as log:
+        process = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+    if process.returncode:
+        sys.exit(Path(folder, "log").read_text())
+    return usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a synthetic click log shaped like Criteo's, as slot text.
+"""Write a synthetic click log shaped like Criteo's, as slot text or CSV.
 
 13 dense and 26 categorical fields with Criteo's cardinalities and a long tail of ids.
 Clicks come from a fixed hidden model (id effects and pairwise terms), so the best
@@ -7,6 +7,7 @@ reachable AUC is known and printed. Needs only NumPy.
 
     make_clicks.py OUT --rows 1000000 --layout dnn      click:0 dense_feature:.. 1:737 2:210 ..
     make_clicks.py OUT --rows 1000000 --layout deepfm   feat_idx:.. feat_value:.. label:0
+    make_clicks.py OUT --rows 1000000 --layout csv      click,I1,..,C1,.. with ids as eight hex digits
 """
 
 import argparse
@@ -40,6 +41,9 @@ def draw(rows, rng):
 
 def lines(layout, ids, dense, labels):
     rows = zip(ids, dense, labels, strict=True)
+    if layout == "csv":
+        form = "%d" + ",%g" * DENSE + ",%08x" * 26 + "\n"
+        return (form % (y, *d, *(i * 2654435761 % 2**32 for i in x)) for x, d, y in rows)
     if layout == "dnn":
         form = "click:%d" + " dense_feature:%g" * DENSE + "".join(f" {i}:%d" for i in range(1, 27))
         return (form % (y, *d, *x) + "\n" for x, d, y in rows)
@@ -59,7 +63,7 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--rows", type=int, default=1_000_000, help="training rows; a tenth more go to test/")
     parser.add_argument("--files", type=int, default=8)
-    parser.add_argument("--layout", choices=["dnn", "deepfm"], default="dnn")
+    parser.add_argument("--layout", choices=["dnn", "deepfm", "csv"], default="dnn")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     rng = np.random.default_rng(args.seed)
@@ -68,6 +72,14 @@ def main():
         for part in range(files):
             ids, dense, labels, probability = draw((rows + part) // files, rng)
             with (args.out / split / f"part-{part:03d}").open("w") as file:
+                if args.layout == "csv":
+                    print(
+                        "click",
+                        *(f"I{i + 1}" for i in range(DENSE)),
+                        *(f"C{i + 1}" for i in range(26)),
+                        sep=",",
+                        file=file,
+                    )
                 file.writelines(lines(args.layout, ids.tolist(), dense.tolist(), labels.tolist()))
     print(f"click rate {labels.mean():.3f}, best reachable test AUC {auc(labels, probability):.4f}")
 

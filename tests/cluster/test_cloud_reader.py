@@ -163,3 +163,14 @@ def test_the_example_loses_no_record():
     done = subprocess.run([sys.executable, PROJECT / "examples/cloud_reader.py"], capture_output=True, text=True)
     assert re.findall(r"Pass (\d): 600 of 600 records", done.stdout) == ["0", "1"], done.stderr
     assert "Killed trainer 0" in done.stdout
+
+
+def test_a_second_call_takes_over_a_pass_that_was_only_peeked_at(serve):
+    serve(failure_limit=0)
+    samples = cloud_reader(file_of(range(20)))
+    peek = samples()
+    assert next(peek) == 0
+    assert sorted(samples()) == list(range(20))
+    with refused(RuntimeError, "called again"):
+        next(peek)
+    assert sorted(samples()) == list(range(20))

@@ -98,6 +98,7 @@ def test_the_manifest_has_what_the_backend_asks_for():
         ("Kubernetes", "PaddleCloud", ["b.yaml:1", "PaddleCloud", "backend: kubernetes"]),
         ("Kubernetes", "slurm", ["b.yaml:1", '"slurm"']),
         ("clicks", "a; rm x", ["b.yaml:4", "small letters"]),
+        ("Kubernetes", "Kubernetes\ntrainer_num: 9", ["b.yaml:7", "set at b.yaml:2 too"]),
         ("16Gi", "16", ["b.yaml:9", "like 8Gi"]),
         ("trainer_num: 3", "trainer_num: 0", ["b.yaml:6"]),
         ("    docker_image: registry.example/slotrec:1\n", "", ["docker_image"]),

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import socket
 from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
@@ -264,6 +265,7 @@ def test_all_sockets_are_on_loopback_and_nothing_is_left(ran):
         ({"device": "gpu", "selected_gpus": "0,1", "worker_num": 3}, "each of the 3 workers takes one GPU"),
         ({"worker_num": 10**6}, "worker_num"),
         ({"class": "cluster_train", "ray_address": "ray://head:10001"}, "not a head's HOST:PORT"),
+        ({"class": "cluster_train", "ray_address": "localhost"}, "it is not HOST:PORT"),
         ({"runner_result_dump_path": "s3://bucket/out"}, "cannot be a URL"),
     ],
 )
@@ -282,3 +284,32 @@ def test_several_gpus_mean_a_local_collective_and_geo_takes_its_old_key():
     config |= {"runner": [{"name": "a", "device": "gpu", "selected_gpus": [2, 3]}]}
     (runner,) = api.load(config | {"train": {"strategy": {"mode": {"push_num": 7}}}}).runners
     assert (runner.cluster, runner.strategy, runner.worker_num, runner.push_num) == ("local", "collective", 2, 7)
+
+
+def test_a_head_that_is_not_there_is_told_at_once():
+    write("train.txt", click_lines(10))
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        (job := Runners()).add("a", **{"class": "cluster_train"}, ray_address=f"127.0.0.1:{unheard.getsockname()[1]}")
+        with refused(slotrec.ConfigError, "cannot be joined", "refused"):
+            slotrec.run(job.save())
+
+
+def test_workers_without_a_clusters_class_get_a_notice(caplog):
+    write("train.txt", click_lines(10))
+    (job := Runners()).add("a", **{"class": "train"})
+    assert slotrec.run(job.save())[0].cluster is None
+    assert "without class: local_cluster_train, this runs in one process" in caplog.text
+
+
+def test_a_command_whose_order_varies_is_refused_where_rows_would_be_lost():
+    write("lines.txt", "".join(f"1 {number % 2} 1 {number}\n" for number in range(300)))
+    dataset = {"sparse_slots": "click user", "pipe_command": "shuf"}
+    (job := Runners()).add("a", "lines.txt", "fm", dataset=dataset, distribute_strategy="sync")
+    with refused(slotrec.DataError, "the workers share one reading", "another order"):
+        slotrec.run(job.save())
+    alone = ["runner.a.class=train", "runner.a.save_step_interval=5"]
+    slotrec.run("job.yaml", alone)
+    shutil.rmtree("a/0")
+    with refused(slotrec.DataError, "cannot go on from within its pass", "another order"):
+        slotrec.run("job.yaml", alone, resume=True)

@@ -64,6 +64,8 @@ def load_backend(path: Path) -> Backend:
     values, own = {}, Places(printable(str(path)))
     for joined, (key, value) in leaves.items():
         if (name := joined.removeprefix("engine_").removeprefix("submit_")) in Backend.model_fields:
+            if name in values:
+                raise places.error(key, f"{name} is set at {own.of(name)} too. Remove one.")
             values[name], own.by_key[name,] = value, places.of(*key)
         else:
             report_unknown(key, list(Backend.model_fields), places)

@@ -44,6 +44,7 @@ class CloudReader(Reader):
         self._address = _address(master or os.environ.get(HOST))
         self._token, self._lock = _token() if self._address else "", threading.Lock()
         self._chunks: list[Any] = []
+        self._open: tuple[int, Leases] | None = None
         self._own = Master()  # for the right to save, where there is no other
         with self._master() as call:
             self._next_pass: int = self._join(call)
@@ -57,28 +58,36 @@ class CloudReader(Reader):
 
     def _pass(self) -> Generator[Any]:
         with self._master() as call:
-            number = self._begin_pass(call)
             leases, whole = Leases(call), False
+            number = self._begin_pass(call, leases)
             try:
                 with closing(prefetch(self._records(leases, number), self._depth, PATIENCE)) as items:
                     for record, lease in items:
+                        if leases.closed:
+                            break
                         if lease is None:
                             yield record
                         else:  # the consumer has asked for more than the task's last record
                             leases.end("finish", lease)
+                if leases.closed:
+                    raise RuntimeError("the reader was called again, and that call has taken over this pass.")
                 whole = True
             finally:
+                with self._lock:
+                    if self._open and self._open[1] is leases:
+                        self._open, self._next_pass = None, number + whole
                 with suppress(LostError):
                     leases.close()
-                if not whole:
-                    self._next_pass = min(self._next_pass, number)
 
-    def _begin_pass(self, call: Call) -> int:
+    def _begin_pass(self, call: Call, leases: Leases) -> int:
+        """An earlier call that is still open would hold its tasks for ever, so it hands them back."""
         if not self._address:
             return self._join(call)
         with self._lock:
-            self._next_pass += 1
-            return self._next_pass - 1
+            if self._open and self._open[0] == os.getpid():
+                self._open[1].close()
+            self._open = os.getpid(), leases
+            return self._next_pass
 
     def _records(self, leases: Leases, pass_number: int) -> Iterator[tuple[Any, Lease | None]]:
         while isinstance(lease := (answer := leases.take(pass_number)).granted, Lease):

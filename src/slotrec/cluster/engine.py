@@ -84,7 +84,8 @@ class ClusterEngine(Engine):
     def describe(self, compute: Compute) -> str:
         runner = self._runner
         servers = "" if runner.strategy == "collective" else f" and {count(runner.server_num, 'server')}"
-        return f"{count(self.workers, 'worker')} ({super().describe(compute)}){servers}, {runner.strategy}"
+        pslib = " with pslib's tables" * (runner.fleet_mode == "pslib")
+        return f"{count(self.workers, 'worker')} ({super().describe(compute)}){servers}, {runner.strategy}{pslib}"
 
     def network(self, job: Job, task: Task, compute: Compute) -> Network:
         rules, limits = settings_of(job, task.runner)

@@ -36,7 +36,7 @@ class Member:
         self.about: Any = None
         self.status: Any = None
         self._ping: Ref = None
-        self._pinged, self.silence = 0.0, 0.0
+        self._pinged, self.silence, self._outdated = 0.0, 0.0, False
 
     def start(self, make: Callable[..., Any], *arguments: Any) -> None:
         self.starting, self.silence = self._actor.start.remote(__version__, make, *arguments), 0.0
@@ -45,6 +45,10 @@ class Member:
 
     def call(self, method: str, *arguments: Any) -> Ref:
         return self._actor.call.remote(method, *arguments)
+
+    def forget_status(self) -> None:
+        """Also one that is on its way."""
+        self.status, self._outdated = None, self._ping is not None
 
     def ask(self) -> Ref:
         return self._actor.status.remote()
@@ -76,7 +80,8 @@ class Member:
             elif self.starting:
                 self._hear_start()
             else:
-                (warnings, self.status), self._ping, self.silence = self.result(ref), None, 0.0
+                (warnings, status), self._ping, self.silence = self.result(ref), None, 0.0
+                self.status, self._outdated = None if self._outdated else status, False
         if not (self.starting or self._ping) and now - self._pinged >= POLL_SECONDS:
             self._ping, self._pinged = self.ask(), now
         return warnings

@@ -25,6 +25,7 @@ from slotrec.core.wording import listing, printable, quote
 ORDER = "order.json"  # in the ConfigMap: what to run
 
 _MOUNTED, _HOME, _RAY_VERSION = "/slotrec/job", "/home/slotrec", "2.61.0"
+_USER = 1000  # the Dockerfile's
 _LARGEST_FILES = 190_000  # kubectl apply keeps a copy, in base64, within the 256 KiB of an object's annotations
 _SHARED_KEYS = (
     "save_checkpoint_path", "save_step_path", "init_model_path", "init_pretraining_model_path",
@@ -180,7 +181,8 @@ def _pod(backend: Backend, cpus: int, gpus: int = 0) -> dict[str, Any]:
     if backend.volume_claim:
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": backend.volume_claim}})
         container["volumeMounts"].append({"name": "shared", "mountPath": backend.mount_path})
-    return {"spec": {"containers": [container], "volumes": volumes}}
+    access = {"fsGroup": _USER, "fsGroupChangePolicy": "OnRootMismatch"}  # so that a new volume can be written to
+    return {"spec": {"containers": [container], "volumes": volumes, "securityContext": access}}
 
 
 def _ray_version() -> str:

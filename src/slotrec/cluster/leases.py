@@ -55,17 +55,25 @@ class Leases:
     def take(self, pass_number: int, only: int | None = None) -> Answer:
         """Waits until there is a task, or the pass is over or broken."""
         wait = _FIRST_WAIT
-        while True:
+        while not self._closed.is_set():
             if len(self._held) < _MOST_HELD:
                 answer: Answer = self._call("lease", pass_number, only)
                 if isinstance(answer.granted, Lease):
                     self._held.add(answer.granted)
                     self._keep_alive(answer.timeout)
+                    if self._closed.is_set():
+                        self.close()
+                        break
                 if answer.granted != Refusal.WAIT:
                     return answer
                 wait = min(wait * 1.2, _LONGEST_WAIT)
             check_cancelled()
             time.sleep(wait)
+        return Answer(Refusal.OVER, 0)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
 
     def end(self, how: str, lease: Lease, detail: Any = None) -> None:
         """`how` is "finish" or "release", with a result, or "fail", with a reason."""

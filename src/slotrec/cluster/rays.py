@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -29,6 +30,7 @@ NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
 
 _MANY_NODES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # at 0, on Linux too, Ray binds to loopback and looks up no route
 _OBJECT_STORE = 256 << 20  # only a pass's dense weights go through it, and what does not fit is spilled
+_REACH_SECONDS = 15
 _LONGEST_FOLDER = 20  # Ray's sockets lie below it, and their paths may have 107 bytes
 
 
@@ -97,6 +99,7 @@ def joined_ray(address: str | None) -> Iterator[None]:
         from ray.exceptions import AuthenticationError
 
         try:
+            _reach(address)
             stack.enter_context(_connected(address=address))
         except (OSError, ValueError, AuthenticationError) as error:
             raise ConfigError(
@@ -105,6 +108,18 @@ def joined_ray(address: str | None) -> Iterator[None]:
                 "For this machine alone, use class: local_cluster_train."
             ) from None
         yield
+
+
+def _reach(address: str) -> None:
+    """Ray would try a head that is not there for many minutes, and hear no Ctrl-C meanwhile."""
+    import ray
+
+    head = ray._private.utils.read_ray_address() if address == "auto" else address
+    if head:
+        host, _, port = head.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 1 << 16):
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
 
 
 @contextmanager

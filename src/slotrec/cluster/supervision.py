@@ -64,7 +64,8 @@ class Supervision:
             self._check_rows()
         size, seconds = (now - then for now, then in zip(crew.traffic(), before, strict=True))
         figures = {
-            "workers": runner.worker_num, "servers": len(crew.servers), "restarts": restarts,
+            "workers": runner.worker_num, "servers": len(crew.servers) * (runner.strategy != "collective"),
+            "restarts": restarts,
             "failed_tasks": state.given_up, "steps": self._steps, "bytes": size + self._reduced_bytes,
             "server_seconds": seconds,
         }  # fmt: skip
@@ -144,6 +145,7 @@ class Supervision:
         while calls or (state.lots and not pausing and not outcomes):
             for member in crew.workers:
                 if not (member.starting or member in calls or member in outcomes or pausing):
+                    member.forget_status()
                     calls[member] = member.call("run", stretch)
             try:
                 crew.fleet.watch(list(calls.values()))
@@ -155,9 +157,7 @@ class Supervision:
                 calls.pop(error.member, None)
                 self._replace(error)
             self._take(crew.master.call("report"))
-            gauge.show(
-                {m: m.status for m in calls if m.status} | {m: (o.batches, o.rows, o.loss) for m, o in outcomes.items()}
-            )
+            gauge.show({member: member.status for member in calls if member.status})
             if not plan.training:
                 plan.stop_if_asked()
             elif not pausing and (plan.stop.signal or any(outcome.paused for outcome in outcomes.values())):
@@ -182,12 +182,12 @@ class Supervision:
         for result in map(pickle.loads, report.results):
             state.scores.merge(result.scores)
             state.mark()
-            state.batches, state.tally = state.batches + result.batches, state.tally + result.tally
+            state.batches += result.batches
             self._lines += [(self._lots[result.number].first, place, line) for place, line in result.lines]
             if result.lot:
                 state.lots[result.number] = result.lot
             else:
-                del state.lots[result.number]
+                state.end(self._lots[result.number], result.tally)
         if state.tally.skipped > self._plan.source.max_bad_rows:
             self._plan.source.conclude(state.tally, self._plan.order)
         failures = [failure for failure in report.failures if failure.content in state.lots]

@@ -3,6 +3,7 @@
 Both ends prove that they hold the token before anything is unpickled. Nothing is encrypted.
 """
 
+import errno
 import hmac
 import pickle
 import secrets
@@ -130,7 +131,8 @@ class Link:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _lost(self, error: OSError) -> LostError:
-        return LostError(f"{self._name} does not answer ({error.strerror or error})")
+        cause = "the connection was closed" if error.errno == errno.EBADF else error.strerror or error
+        return LostError(f"{self._name} does not answer ({cause})")
 
 
 class Listener:

@@ -85,7 +85,7 @@ class Worker:
         same = stretch.compute.precision == own.precision
         compute = replace(stretch.compute, device=own.device, library=own.library, kernels=own.kernels and same)
         network, reduced = self._network(stretch, compute), self._group.bytes if self._group else 0
-        servers = [self._link(f"server {number}", address) for number, address in enumerate(stretch.servers)]
+        servers = [self._link(f"server.{number}", address) for number, address in enumerate(stretch.servers)]
         exchange = self._exchange(network, servers, terms)
         outcome = self._outcome = Outcome()
         leases = Leases(self._link("the master", stretch.master).call)

@@ -10,6 +10,9 @@ def inactive_notices(job: Job) -> Iterator[str]:
     for runner in job.runners:
         for key, consequence in _inactive_runner_keys(runner):
             yield f"{where('runner', runner.name, key)}: {key} is not supported in this version: {consequence}."
+        if not runner.cluster and runner.worker_num > 1 and runner.device == "cpu":
+            kind = f"local_cluster_{runner.kind}"
+            yield f"{where('runner', runner.name, 'worker_num')}: without class: {kind}, this runs in one process."
         for phase in job.phases_of(runner):
             if runner.trains and phase.gradient_scale_strategy:
                 place = where("phase", phase.name, "gradient_scale_strategy")

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import time
+import zlib
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("slotrec")
 
+UNSTEADY = (
+    "its reader or command gave other rows, or another order, for the same input.\n"
+    "See that they follow from the input and the seed alone, and leave shuffling to shuffle_buffer."
+)
 _BAD_LINES_SHOWN = 3
 _SPLIT_ORDER, _WINDOW_ORDER = range(2)
 
@@ -40,13 +45,17 @@ class NoRowsError(DataError):
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """`offset` rows into window number `window`, which starts at (`turn`, `piece`), after all of `before`."""
+    """`offset` rows into window number `window`, which starts at (`turn`, `piece`), after all of `before`.
+
+    digest: the tally's at the window's end.
+    """
 
     turn: int = 0
     piece: int = 0
     window: int = 0
     offset: int = 0
     before: Tally = field(default_factory=Tally)
+    digest: int = 0
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -268,13 +277,17 @@ class Reading:
                 window.add(piece.block.rows)
                 self._seconds[1] += time.thread_time() - started
                 if len(window) >= max(self._order.shuffle_buffer, 1):
-                    yield self._closed(window, start.window), start
+                    yield self._closed(window, start)
                     window, start = None, replace(start, window=start.window + 1)
         if window is not None:
-            yield self._closed(window, start.window), start
+            yield self._closed(window, start)
 
     def _own_part(self, piece: Piece, split: int) -> Piece:
         block, layout = piece.block, self._source.layout
+        if self._source.converter:
+            arrays = (block.rows.ids.values, block.rows.dense, block.rows.labels)
+            digest = zlib.crc32(b"".join(array.tobytes() for array in arrays), self.tally.rows % 2**32)
+            block = replace(block, tally=replace(block.tally, digest=digest))
         if layout.holdout:
             first = (split << 40) + (piece.piece << 24) if block.first is None else block.first
             kept = np.flatnonzero(layout.holdout.keeps(first % 2**63, len(block.rows)))
@@ -284,10 +297,12 @@ class Reading:
             block = replace(block, rows=with_notes(block.rows, layout.scoring))
         return piece if block is piece.block else replace(piece, block=block)
 
-    def _closed(self, window: Window, number: int) -> Window:
-        number += self._turns.start << 32 if self._turns else 0
+    def _closed(self, window: Window, start: Position) -> tuple[Window, Position]:
+        if start.window == self._start.window and self._start.digest not in (0, self.tally.digest):
+            raise DataError(f"dataset {quote(self._source.name)} cannot go on from within its pass: {UNSTEADY}")
+        number = start.window + (self._turns.start << 32 if self._turns else 0)
         window.close(self._order.generator(_WINDOW_ORDER, number) if self._order.shuffle_buffer else None)
-        return window
+        return window, replace(start, digest=self.tally.digest)
 
     def _account(self, piece: Piece) -> None:
         source, block = self._source, piece.block

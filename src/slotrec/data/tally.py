@@ -15,6 +15,7 @@ class Tally:
     """padded: for each slot, the rows that lack it. undeclared_names: a sample. cut_lines: places.
 
     elsewhere: of the rows, those on the other side of a holdout. blank: a table's rows that have only separators.
+    digest: of the rows in their order, where a user's code made them.
     """
 
     rows: int = 0
@@ -29,6 +30,7 @@ class Tally:
     cut_lines: list[str] = field(default_factory=list)
     elsewhere: int = 0
     blank: int = 0
+    digest: int = 0
 
     @property
     def used(self) -> int:

@@ -19,7 +19,7 @@ log = logging.getLogger("slotrec")
 MODELS = ("logistic_regression", "fm", "dnn", "deepfm")  # which this room cannot import without torch
 _COMMENTS = {
     "cache": "keeps the rows in memory after the first epoch",
-    "optimizer": "l2 pulls the rows of a batch's ids towards zero",
+    "sparse_optimizer": "for the ids' rows; it moves rare ones little",
     "sparse_feature_dim": "the width of an embedding",
 }
 

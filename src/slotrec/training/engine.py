@@ -55,8 +55,7 @@ class Engine:
             state.batches, state.lots[place.lot.number] = state.batches + 1, place.lot
 
         def ended(place: Place) -> None:
-            del state.lots[place.lot.number]
-            state.tally += place.tally
+            state.end(place.lot, place.tally)
             reading.append(place.seconds)
 
         def after_step(seconds: float) -> None:

@@ -48,7 +48,7 @@ def step_through(
                             after = replace(lot, batches=number + 1, position=position)
                             step = stepper.prepare(batch, (order.seed, order.epoch, lot.first << 32 | number))
                             yield step, Place(after, reading.tally, reading.seconds, reading.expected_rows)
-                yield None, Place(lot, Tally() if lot.part else reading.tally, reading.seconds, None)
+                yield None, Place(lot, reading.tally, reading.seconds, None)
 
     with (
         stepper.running(),

@@ -6,10 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from slotrec.core import Pass
+from slotrec.core import DataError, Pass
 from slotrec.core.wording import count, printable
 from slotrec.data import Order, Position, Source, Tally
 from slotrec.data.lots import Lot
+from slotrec.data.source import UNSTEADY
 from slotrec.training.compute import Compute
 from slotrec.training.network import Network
 from slotrec.training.scores import Scores
@@ -40,10 +41,18 @@ class PassState:
     repeated_rows: int = 0
     given_up: int = 0
     curve: list[tuple[int, float]] = field(default_factory=list)
+    _digests: dict[int, int] = field(default_factory=dict)
 
     @property
     def undivided(self) -> bool:
         return len(self.lots) == 1 and all(lot.whole for lot in self.lots.values())
+
+    def end(self, lot: Lot, tally: Tally) -> None:
+        """The parts of a lot have each read all of it, and must have read the same."""
+        del self.lots[lot.number]
+        self.tally += Tally() if lot.part else tally
+        if lot.parts > 1 and self._digests.setdefault(lot.first, tally.digest) != tally.digest:
+            raise DataError(f"the workers share one reading of the data, but {UNSTEADY}")
 
     def mark(self) -> None:
         if self.scores.rows > (self.curve[-1][0] * 1.04 if self.curve else 0):
