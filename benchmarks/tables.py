@@ -1,4 +1,4 @@
-"""Tables: training speed beside slot text, the three commands beside DeepCTR-Torch, and memory at ten times the rows."""
+"""Tables: training speed beside slot text, the three commands beside DeepCTR-Torch, and memory as rows grow."""
 
 import json
 import shutil

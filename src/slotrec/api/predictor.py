@@ -86,7 +86,7 @@ class Predictor:
         def load(start: int) -> Chunk:
             columns = flat_columns(rows := table.slice(start, BLOCK_ROWS))
             found = {name: columns[place][1] for name, place in places.items()}
-            return Chunk(found, rows.num_rows, start, lambda row: f"the table, row {start + row + 1}")
+            return Chunk(found, rows.num_rows, lambda row: f"the table, row {start + row + 1}")
 
         return self._scorer.predict_chunks(
             ((file, partial(load, at)) for at in range(0, table.num_rows, BLOCK_ROWS)), layout

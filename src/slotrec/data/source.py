@@ -180,14 +180,13 @@ class Source:
         if tally.skipped > self.max_bad_rows:
             problem = f"{name} has {count(tally.skipped, 'bad row')}, and max_bad_rows allows {self.max_bad_rows:,}."
             raise DataError(f"{problem}\nThe first of them are shown above. Correct them, or raise max_bad_rows.")
-        if not tally.rows:
+        if self.layout.holdout and not (tally.used or tally.skipped):
+            raise DataError(f"{name} gets no row of {listing(self.files)}.\nAdd rows, or change or remove the holdout.")
+        if not tally.used:
             bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
             raise (DataError if tally.skipped else NoRowsError)(
                 f"{name} has no rows: nothing{bad} is in {listing(self.files)}.\nCheck {self.layout.at('data_path')}."
             )
-        if not tally.used:
-            problem = f"{name} gets none of the {count(tally.rows, 'row')} in {listing(self.files)}."
-            raise DataError(f"{problem}\nAdd rows, or change or remove the holdout.")
         if self.allowed(order).drop_last and tally.used < self.batch_size:
             raise DataError(
                 f"{name} has {count(tally.used, 'row')}, fewer than one batch, and drop_last "
@@ -288,8 +287,8 @@ class Reading:
             arrays = (block.rows.ids.values, block.rows.dense, block.rows.labels)
             digest = zlib.crc32(b"".join(array.tobytes() for array in arrays), self.tally.rows % 2**32)
             block = replace(block, tally=replace(block.tally, digest=digest))
-        if layout.holdout:
-            first = (split << 40) + (piece.piece << 24) if block.first is None else block.first
+        if layout.holdout and not layout.table:  # which leaves the others out before it parses them
+            first = (split << 40) + (piece.piece << 24)
             kept = np.flatnonzero(layout.holdout.keeps(first % 2**63, len(block.rows)))
             tally = replace(block.tally, elsewhere=len(block.rows) - kept.size)
             block = replace(block, rows=take_rows(block.rows, kept), tally=tally)

@@ -26,12 +26,9 @@ class Bad(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """first: the place of its first row, where the format can tell without reading all before it."""
-
     rows: Batch
     tally: Tally
     bad_lines: Sequence[Bad]
-    first: int | None = None
 
 
 class TextParser:

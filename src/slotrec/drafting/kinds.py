@@ -139,7 +139,9 @@ class Column:
         skewed = sizes.max() > 20 * max(np.quantile(sizes, 0.75), 1e-30) or high - median > 5 * (median - low)
         keys = {"type": "numeric"} | ({"log": True} if skewed and high - low > 5 else {}) | {"buckets": self._buckets}
         leaks = gives_away(bucketed(numbers, max(min(self._rows // 20, 256), 2)), self._label)
-        return Guess(keys, f"{given.min():g} to {given.max():g}", leaks, words=[word.strip() for word in odd])
+        return Guess(
+            keys, f"{given.min():g} to {given.max():g}", leaks, per_row=2, words=[word.strip() for word in odd]
+        )
 
     def _is_quantity(self, numbers: Floats, given: Floats) -> bool:
         """Of whole numbers."""

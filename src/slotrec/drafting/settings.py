@@ -6,7 +6,7 @@ from typing import Any
 
 from slotrec.drafting.wishes import Findings
 
-_MOST_HELD_OUT, _LEAST_ROWS, _FEW_ROWS = 100_000, 100, 50_000
+_MOST_HELD_OUT, _LEAST_ROWS, _FEW_ROWS, _MANY_ROWS = 100_000, 100, 50_000, 500_000
 _CACHED_IDS, _SHUFFLED_IDS, _SORTED_IDS = 12_000_000, 4_000_000, 100_000_000
 
 
@@ -24,7 +24,7 @@ def buckets_for(rows: int) -> int:
 
 
 def least_count(rows: int) -> int:
-    return 2
+    return 5 if rows >= _MANY_ROWS else 2
 
 
 def settings_for(found: Findings, model: str) -> Settings:
@@ -34,16 +34,20 @@ def settings_for(found: Findings, model: str) -> Settings:
     if found.ordered:
         buffer = _power_of_two(min(2 * rows, _SORTED_IDS / width), buffer, 1 << 30)
     dataset = {"batch_size": batch, "shuffle_buffer": buffer} | ({"cache": True} if rows * width <= _CACHED_IDS else {})
-    small, rate = rows < _FEW_ROWS, round(min(max(0.03 * (rows / 10_000) ** 0.4, 0.03), 0.1), 2)
+    small = rows < _FEW_ROWS
     options: dict[str, Any] = {
         "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") else 0.005},
-        "sparse_optimizer": {"class": "FTRL", "learning_rate": rate},
+        "sparse_optimizer": {"class": "FTRL", "learning_rate": 0.1, "beta": max(round(width / 4), 1)},
     }
     if model != "logistic_regression":
         options["sparse_feature_dim"] = 8 if small else 16
     if model in ("dnn", "deepfm"):
         options["fc_sizes"] = [64, 32] if small else [256, 128]
-    validation = {"holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"), "patience": 3, "decay_factor": 0.3}
+    validation = {
+        "holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"),
+        "patience": 1 if rows >= _MANY_ROWS else 3,
+        "decay_factor": 0.3,
+    }
     return Settings(
         dataset,
         options | dict(found.options),

@@ -5,7 +5,7 @@ They settle the usual cells. One that is ODD is left to Python.
 
 import numpy as np
 
-from slotrec.core.kernels import F64, I64, U8, ReadI32, ReadU8, helper, kernel, subroutine
+from slotrec.core.kernels import F32, F64, I64, U8, ReadI32, ReadU8, helper, kernel, subroutine
 from slotrec.core.simd import peek, plus, shift_right, times, word
 
 USUAL, MISSING, ODD = range(3)
@@ -17,6 +17,7 @@ _P1, _P2, _P3, _P4, _P5, MISSING_ID = np.array(
 ).view(np.int64).tolist()  # fmt: skip
 _QUOTE, _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _E = b'"+,-.0e'
 _TRUE, _FALSE = (int.from_bytes(text, "big") for text in (b"true", b"false"))
+_WORDY = np.array([byte not in b"0123456789+-.,eE" for byte in range(256)], np.uint8)
 _POWERS = 10.0 ** np.arange(23)  # those that a float64 holds exactly
 
 
@@ -128,8 +129,15 @@ def identify(text: ReadU8, offsets: ReadI32, markers: ReadU8, ids: I64, kinds: U
         if _is_missing(text, start, stop, markers):
             ids[cell], kinds[cell] = MISSING_ID, MISSING
             continue
+        wordy = kinds[cell] = USUAL
+        for at in range(start, stop):  # with no branch on the bytes, which in hexadecimal ids would be random
+            wordy |= peek(_WORDY, peek(text, at))
+        if wordy:
+            truth = _truth(text, start, stop)
+            ids[cell] = truth if truth >= 0 else _xxh64(text, start, stop)
+            continue
         at = first = start + (peek(text, start) == _MINUS)
-        value, kinds[cell] = 0, USUAL
+        value = 0
         while at < stop and 0 <= peek(text, at) - _ZERO <= 9:
             value, at = plus(times(value, 10), peek(text, at) - _ZERO), at + 1
         digits, following = at - first, peek(text, at) if at < stop else 0
@@ -144,8 +152,7 @@ def identify(text: ReadU8, offsets: ReadI32, markers: ReadU8, ids: I64, kinds: U
                 continue
             if exponent or (at == stop and (zeros or following == _COMMA)):
                 kinds[cell] = ODD
-        truth = _truth(text, start, stop)
-        ids[cell] = truth if truth >= 0 else _xxh64(text, start, stop)
+        ids[cell] = _xxh64(text, start, stop)
 
 
 @kernel
@@ -188,6 +195,18 @@ def parse_numbers(text: ReadU8, offsets: ReadI32, markers: ReadU8, mark: int, va
         else:
             truth = _truth(text, start, stop)
             values[cell], kinds[cell] = truth, USUAL if truth >= 0 else ODD
+
+
+@kernel
+def bucket(edges: F32, values: F32, ids: I64) -> None:
+    """The number of edges at or below each value. `edges` are one less than a power of two, and end in NaNs."""
+    ids[:], step = 0, (edges.size + 1) >> 1
+    while step:  # one level of the search for all values, which is compiled without branches
+        for i in range(values.size):
+            ids[i] += step & -np.int64(peek(edges, ids[i] + step - 1) <= values[i])
+        step >>= 1
+    for i in range(values.size):
+        ids[i] = ids[i] if values[i] == values[i] else MISSING_ID
 
 
 @kernel

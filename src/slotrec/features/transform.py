@@ -88,8 +88,7 @@ class Transform:
                 if f"{name}.missing" in feature.dense_slots(name):
                     dense[spans[f"{name}.missing"]] = missing
                 if feature.buckets:
-                    edges = np.array(self.numbers.get(name, {}).get("edges", ()), np.float32)
-                    bags[f"{name}.bucket"] = np.where(missing, k.MISSING_ID, np.searchsorted(edges, values, "right"))
+                    bags[f"{name}.bucket"] = _buckets(self.numbers.get(name, {}).get("edges", []), values)
             elif feature.type == "vector":
                 vectors, missing = cells.vectors(column, feature.separator, feature.length or 0)
                 dense[spans[name]] = vectors.T
@@ -136,6 +135,13 @@ class Transform:
 
 def signed_log(values: NDArray[np.float32]) -> NDArray[np.float64]:
     return np.copysign(np.log1p(np.abs(values), dtype=np.float64), values)
+
+
+def _buckets(edges: list[float], values: NDArray[np.float32]) -> Ids:
+    padded, ids = np.full((1 << len(edges).bit_length()) - 1, np.nan, np.float32), np.empty(values.size, np.int64)
+    padded[: len(edges)] = edges
+    k.bucket(padded, values, ids)
+    return ids
 
 
 def _ids(cells: Cells, column: str, feature: Feature) -> tuple[Bag, Flags]:

@@ -86,7 +86,9 @@ class SheetBlocks:
                 yield from ((turn, number, piece, None) for piece in range(skip, pieces))
             else:
                 pieces = 0
-                for pieces, load in enumerate(self._splits.loaders(split, places_of(split.file, self._columns)), 1):
+                for pieces, load in enumerate(
+                    self._splits.loaders(split, places_of(split.file, self._columns), self._layout.holdout), 1
+                ):
                     if pieces > skip:
                         yield turn, number, pieces - 1, load
                 self._pieces_in[number] = pieces
@@ -96,8 +98,7 @@ class SheetBlocks:
         (turn, number, piece, load), started = task, time.thread_time()
         if self._cache is None or (block := self._cache.get((number, piece))) is None:
             assert load is not None
-            split, chunk = self._splits[number], load()
-            block = replace(block_of(chunk, split.file, self._layout), first=(split.which << 40) + chunk.first)
+            block = block_of(load(), self._splits[number].file, self._layout)
             if self._cache is not None:
                 self._cache[number, piece] = block
         return Piece(turn, piece, block, time.thread_time() - started)

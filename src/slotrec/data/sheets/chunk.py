@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,17 +22,20 @@ class BadRow:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """columns: Arrow arrays, by the names that they were asked for. first: the rows of its file before it.
+    """columns: Arrow arrays, by the names that they were asked for.
 
     place: a row's. bad: those that could not be split into columns, with the number of good ones before each.
     """
 
     columns: Mapping[str, Any]
     rows: int
-    first: int
     place: Callable[[int], str]
     bad: Sequence[tuple[int, BadRow]] = ()
     blank: int = 0
+
+    def only(self, kept: NDArray[np.intp]) -> "Chunk":
+        columns = {name: array.take(kept) for name, array in self.columns.items()}
+        return Chunk(columns, kept.size, lambda row: self.place(int(kept[row])))
 
 
 Loader = Callable[[], Chunk]  # does the part of the reading that can run beside that of other chunks

@@ -19,19 +19,19 @@ from slotrec.data.sheets.runs import Run
 def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
     bad: list[tuple[int, BadRow]] = []
     try:
-        table = _read(run.text, sheet, columns)
+        table = _read(run.data, sheet, columns)
     except pa.ArrowInvalid:
         table = None
     if table is None or table.num_rows != len(run):
         run, bad = _well_formed(run, sheet)
         try:
-            table = _read(b"\n".join(run.records()), sheet, columns)
+            table = _read(run.data, sheet, columns)
         except pa.ArrowInvalid:
             run.refuse_other_encodings()
             raise
         assert table.num_rows == len(run)
     found = {name: table[str(place)].combine_chunks() for name, place in columns.items()}
-    return Chunk(found, len(run), run.first, run.place, bad, run.blank)
+    return Chunk(found, len(run), run.place, bad, run.blank)
 
 
 def _read(text: bytes | memoryview, sheet: Sheet, columns: Mapping[str, int]) -> Any:
@@ -70,4 +70,4 @@ def _well_formed(run: Run, sheet: Sheet) -> tuple[Run, list[tuple[int, BadRow]]]
             else "Complete it, or remove it."
         )
         bad.append((record - number, BadRow(partial(run.place, record), f"{problem}\n{fix}")))
-    return replace(run, starts=run.starts[counts == width], ends=ends[counts == width]), bad
+    return replace(run, ends=ends).only(counts == width), bad

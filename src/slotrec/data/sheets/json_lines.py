@@ -4,7 +4,6 @@ import codecs
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -45,7 +44,6 @@ def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
         return Chunk(
             {name: found.get(key, pa.nulls(len(run), pa.string())) for name, key in keys.items()},
             len(run),
-            run.first,
             run.place,
         )
     run.refuse_other_encodings()
@@ -58,11 +56,10 @@ def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
         except ValueError as error:
             problem = f"the line is not one JSON object ({printable(str(error))}).\nCorrect it, or remove it."
             bad.append((len(good), BadRow(partial(run.place, number), problem)))
-    run = replace(run, starts=run.starts[good], ends=run.ends[good])
+    run = run.only(np.array(good, np.intp))
     return Chunk(
         {name: _column([row.get(key) for row in rows]) for name, key in keys.items()},
         len(run),
-        run.first,
         run.place,
         bad,
     )
@@ -73,7 +70,7 @@ def _by_arrow(run: Run, keys: set[str]) -> dict[str, Any] | None:
         return None
     try:
         options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(run.text) + 1)
-        (table := pyarrow.json.read_json(pa.py_buffer(run.text), options)).validate(full=True)
+        (table := pyarrow.json.read_json(pa.py_buffer(run.data), options)).validate(full=True)
         wanted = [(key, array) for name, array in flat_columns(table) if (key := folded(name)) in keys]
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, UnicodeError):
         return None
@@ -86,7 +83,7 @@ def _by_arrow(run: Run, keys: set[str]) -> dict[str, Any] | None:
 def _may_be_deep(run: Run) -> bool:
     text = np.frombuffer(run.text, np.uint8)
     opening = np.flatnonzero(text | 32 == ord("{"))
-    return bool(np.diff(np.searchsorted(opening, run.ends), prepend=0).max() > _DEEPEST)
+    return bool((np.searchsorted(opening, run.ends) - np.searchsorted(opening, run.starts)).max() > _DEEPEST)
 
 
 def _exact(array: Any) -> bool:

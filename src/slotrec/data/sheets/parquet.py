@@ -28,8 +28,10 @@ def look(file: DataFile) -> Sheet:
     return Sheet(format="parquet", names=names, cuts=cuts, decimal=LIKELY_POINT)
 
 
-def chunks(file: DataFile, group: int, columns: Mapping[str, int], footers: dict[DataFile, Any]) -> Iterator[Chunk]:
-    """`footers` spares reading a file's again."""
+def chunks(
+    file: DataFile, group: int, columns: Mapping[str, int], footers: dict[DataFile, Any]
+) -> Iterator[tuple[int, Chunk]]:
+    """Each with the rows before it. `footers` spares reading a file's again."""
     assert file.sheet is not None
     first = file.sheet.cuts[group][1]
     with _opened(file, footers.get(file)) as stored:
@@ -43,7 +45,7 @@ def chunks(file: DataFile, group: int, columns: Mapping[str, int], footers: dict
             for name, place in columns.items():
                 top, inner = tops[place]
                 found[name] = flat_columns(batch.select([empty.column_names[top]]))[inner][1]
-            yield Chunk(found, batch.num_rows, first, partial(_place, file, first))
+            yield first, Chunk(found, batch.num_rows, partial(_place, file, first))
             first += batch.num_rows
     if first != file.sheet.cuts[group + 1][1]:
         raise _damaged(file, f"row group {group} lacks rows")

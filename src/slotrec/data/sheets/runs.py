@@ -5,8 +5,9 @@ Whether a line end lies within quotes depends on all before it, so a plain file 
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,6 +36,7 @@ class Run:
     starts: NDArray[np.int64]
     ends: NDArray[np.int64]
     blank: int
+    whole: bool = True  # whether these are all the records of `text`
 
     def __len__(self) -> int:
         return self.starts.size
@@ -44,6 +46,13 @@ class Run:
 
     def records(self) -> list[memoryview]:
         return [self.text[start:end] for start, end in zip(self.starts.tolist(), self.ends.tolist(), strict=True)]
+
+    def only(self, kept: NDArray[Any]) -> Self:
+        return replace(self, starts=self.starts[kept], ends=self.ends[kept], whole=False)
+
+    @property
+    def data(self) -> bytes | memoryview:
+        return self.text if self.whole else b"\n".join(self.records())
 
     def refuse_other_encodings(self) -> None:
         try:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from slotrec.core import DataError
 from slotrec.core.wording import folded, listing, quote, suggest
 from slotrec.data.files import DataFile
+from slotrec.data.layout import Holdout
 from slotrec.data.sheet import Dialect, Sheet
 from slotrec.data.sheets import delimited, dialects, json_lines, parquet
 from slotrec.data.sheets.chunk import Chunk, Loader
@@ -111,15 +112,25 @@ class SheetSplits:
     def file_order(self, order: Sequence[int]) -> NDArray[np.int64]:
         return numbers_in_order(self._firsts, order)
 
-    def loaders(self, split: SheetSplit, columns: Mapping[str, int]) -> Iterator[Loader]:
+    def loaders(
+        self, split: SheetSplit, columns: Mapping[str, int], holdout: Holdout | None = None
+    ) -> Iterator[Loader]:
         file, sheet = split.file, sheet_of(split.file)
 
+        def kept(first: int, rows: int) -> NDArray[np.intp]:
+            assert holdout is not None
+            return np.flatnonzero(holdout.keeps((split.which << 40) + first, rows))
+
+        def pick(first: int, chunk: Chunk) -> Chunk:
+            return chunk.only(kept(first, chunk.rows)) if holdout else chunk
+
         def parse(run: Run) -> Chunk:
+            run = run.only(kept(run.first, len(run))) if holdout else run
             return (delimited if sheet.format == "csv" else json_lines).parse(run, sheet, columns)
 
         if sheet.format == "parquet":
-            for chunk in parquet.chunks(file, split.part, columns, self._footers):
-                yield partial(replace, chunk)
+            for first, chunk in parquet.chunks(file, split.part, columns, self._footers):
+                yield partial(pick, first, chunk)
         elif sheet.cuts:
             yield lambda: parse(run_between(file, sheet, split.part))
         else:
