@@ -6,7 +6,13 @@ import sys
 
 from support import PROJECT
 
-KERNEL_TESTS = ["tests/data", "tests/tables", "tests/models/test_layers.py", "tests/models/test_linear.py"]
+KERNEL_TESTS = [
+    "tests/data",
+    "tests/features",
+    "tests/tables",
+    "tests/models/test_layers.py",
+    "tests/models/test_linear.py",
+]
 OVERRUN = """
 import numpy as np
 from slotrec.tables.index import gather

@@ -24,6 +24,7 @@ F64 = Annotated[NDArray[np.float64], numba.float64[::1]]
 # These take arrays that cannot be written to, such as Arrow's, as well.
 ReadU8 = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 1, "C", readonly=True)]
 ReadI32 = Annotated[NDArray[np.int32], numba.types.Array(numba.int32, 1, "C", readonly=True)]
+ReadI64 = Annotated[NDArray[np.int64], numba.types.Array(numba.int64, 1, "C", readonly=True)]
 I32x2 = Annotated[NDArray[np.int32], numba.int32[:, ::1]]
 I64x2 = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
 F32x2 = Annotated[NDArray[np.float32], numba.float32[:, ::1]]

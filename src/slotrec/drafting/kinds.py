@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from slotrec.core import Ragged
 from slotrec.core.wording import count, folded, listing
 from slotrec.drafting.evidence import Floats, bucketed, errors, gives_away, is_better
 from slotrec.features import Cells
@@ -48,6 +49,12 @@ def words_of(name: str) -> list[str]:
 
 def is_ordered(name: str) -> bool:
     return bool(_ORDER_WORDS & set(words_of(name)))
+
+
+def _recur(bags: Ragged) -> bool:
+    """Whether some value is in several rows, and not just once in each, as a prefix of row ids is."""
+    counts = np.unique(bags.values, return_counts=True)[1]
+    return bool(((counts > 1) & (counts != len(bags))).any())
 
 
 class Column:
@@ -182,6 +189,8 @@ class Column:
                     return found
         if self._share(r"\S\s+\S") > 0.5 and self._distinct.size > max(0.2 * self._given, _LEAST_ROWS):
             bags = self._cells().bags("", None)
+            if not _recur(bags):
+                return None
             return Guess(
                 {"type": "text", "length": 200, "pooling": "mean"},
                 count(np.unique(bags.values).size, "word"),
@@ -199,6 +208,8 @@ class Column:
             values = (numbers := self._cells()).vectors("", separator, length)[0]
             if not numbers.faults and (values != values.round()).any():
                 return Guess({"type": "vector", "length": length, **own}, "", per_row=0)
+        if not _recur(bags):
+            return Guess(None, "lists of values that never recur")
         if cells.faults:
             return Guess(None, "lists of ids that were rounded")
         keys = {"type": "multi", **own} | ({"pooling": "mean"} if lengths.mean() > 3 else {})

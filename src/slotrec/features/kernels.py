@@ -5,7 +5,7 @@ They settle the usual cells. One that is ODD is left to Python.
 
 import numpy as np
 
-from slotrec.core.kernels import F32, F64, I64, U8, ReadI32, ReadU8, helper, kernel, subroutine
+from slotrec.core.kernels import F32, F64, I64, U8, ReadI32, ReadI64, ReadU8, helper, kernel, subroutine
 from slotrec.core.simd import peek, plus, shift_right, times, word
 
 USUAL, MISSING, ODD = range(3)
@@ -230,7 +230,7 @@ def _place(slots: I64, key: int, vacant: int) -> int:
 
 
 @kernel
-def fill_set(slots: I64, keys: I64, vacant: int) -> None:
+def fill_set(slots: I64, keys: ReadI64, vacant: int) -> None:
     for key in keys:
         slots[_place(slots, key, vacant)] = key
 

@@ -115,7 +115,7 @@ def _split(lines: list[str], delimiter: str, quoting: bool) -> _Split:
     split = _Split(delimiter, [], [])
     with suppress(csv.Error):  # a very long cell, which the reader proper will take or refuse
         for record in islice((cells for cells in reader if "".join(cells).strip()), _RECORDS):
-            split.records.append([cell.strip().strip('"') for cell in record])
+            split.records.append([cell.strip().strip('"' * cell.startswith(" ")) for cell in record])
             split.afters.append(reader.line_num)
     return split
 

@@ -34,6 +34,8 @@ def look(file: DataFile, head: bytes) -> Sheet:
         raise DataError(
             f"{file}: this is one JSON array. Write JSON Lines: an object on each line, with no commas between."
         )
+    if not names and head.strip(codecs.BOM_UTF8 + b" \t\r\n"):
+        raise DataError(f"{file}: none of its first lines is a JSON object with keys. Write each object on one line.")
     start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     return Sheet(format="jsonl", names=tuple(names.values()), delimiter=" ", decimal=LIKELY_POINT, start=start)
 
