@@ -24,20 +24,21 @@ def buckets_for(rows: int) -> int:
 
 
 def least_count(rows: int) -> int:
-    return 5 if rows >= _MANY_ROWS else 2
+    return 5 if rows >= _MANY_ROWS else 2 if rows >= _FEW_ROWS else 1
 
 
 def settings_for(found: Findings, model: str) -> Settings:
     rows, width = found.rows, max(found.ids, 1)
-    batch = _power_of_two(rows / 100, 16, 2048)
+    batch = _power_of_two(rows / 30, 16, 2048)
     buffer = _power_of_two(_SHUFFLED_IDS / width, 1 << 14, 1 << 18)
     if found.ordered:
         buffer = _power_of_two(min(2 * rows, _SORTED_IDS / width), buffer, 1 << 30)
     dataset = {"batch_size": batch, "shuffle_buffer": buffer} | ({"cache": True} if rows * width <= _CACHED_IDS else {})
     small = rows < _FEW_ROWS
+    rate, beta = (0.015, 0.3) if small else (round(min(0.3 / width**0.5, 0.1), 3), max(round(width / 5), 1))
     options: dict[str, Any] = {
         "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") else 0.005},
-        "sparse_optimizer": {"class": "FTRL", "learning_rate": 0.1, "beta": max(round(width / 4), 1)},
+        "sparse_optimizer": {"class": "FTRL", "learning_rate": rate, "beta": beta},
     }
     if model != "logistic_regression":
         options["sparse_feature_dim"] = 8 if small else 16
