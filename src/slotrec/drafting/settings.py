@@ -7,6 +7,7 @@ from typing import Any
 from slotrec.drafting.wishes import Findings
 
 _MOST_HELD_OUT, _LEAST_ROWS, _FEW_ROWS, _MANY_ROWS = 100_000, 100, 50_000, 500_000
+_VERY_FEW_ROWS = 20_000
 _CACHED_IDS, _SHUFFLED_IDS, _SORTED_IDS = 12_000_000, 4_000_000, 100_000_000
 
 
@@ -35,17 +36,19 @@ def settings_for(found: Findings, model: str) -> Settings:
         buffer = _power_of_two(min(2 * rows, _SORTED_IDS / width), buffer, 1 << 30)
     dataset = {"batch_size": batch, "shuffle_buffer": buffer} | ({"cache": True} if rows * width <= _CACHED_IDS else {})
     small = rows < _FEW_ROWS
-    rate, beta = (0.015, 0.3) if small else (round(min(0.3 / width**0.5, 0.1), 3), max(round(width / 5), 1))
+    rate, beta = (0.02, 0.1) if small else (round(min(0.3 / width**0.5, 0.1), 3), max(round(width / 5), 1))
     options: dict[str, Any] = {
         "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") else 0.005},
         "sparse_optimizer": {"class": "FTRL", "learning_rate": rate, "beta": beta},
     }
+    dim, layers = (4, [16]) if rows < _VERY_FEW_ROWS else (8, [64, 32]) if small else (16, [256, 128])
     if model != "logistic_regression":
-        options["sparse_feature_dim"] = 8 if small else 16
+        options["sparse_feature_dim"] = dim
     if model in ("dnn", "deepfm"):
-        options["fc_sizes"] = [64, 32] if small else [256, 128]
+        options["fc_sizes"] = layers
     validation = {
         "holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"),
+        **({"metric": "logloss"} if small and list(found.tasks) == [False] and not model.endswith(".py") else {}),
         "patience": 1 if rows >= _MANY_ROWS else 3,
         "decay_factor": 0.3,
     }
