@@ -165,12 +165,11 @@ class Column:
         )
         if is_better(exact, coarse) and is_better(exact, errors(bucketed(numbers, self._buckets), self._label)):
             return False
-        if is_better(coarse, none):
-            return True
         # How often a quantity occurs changes little from one value to the next, and much over its range.
-        rough = np.median(np.square(np.diff(counts)) / (counts[1:] + counts[:-1])) > 2
+        if np.median(np.square(np.diff(counts)) / (counts[1:] + counts[:-1])) > 2:
+            return False
         spread = np.histogram(given, 5)[0]
-        return not rough and (distinct.size <= 2 * self._buckets or spread.max() > 2 * spread.min() + 20)
+        return is_better(coarse, none) or distinct.size <= 2 * self._buckets or spread.max() > 2 * spread.min() + 20
 
     def _several(self) -> Guess | None:
         if self._distinct.size <= _FEW_VALUES:

@@ -38,7 +38,7 @@ def settings_for(found: Findings, model: str) -> Settings:
     small = rows < _FEW_ROWS
     rate, beta = (0.02, 0.1) if small else (round(min(0.3 / width**0.5, 0.1), 3), max(round(width / 5), 1))
     options: dict[str, Any] = {
-        "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") else 0.005},
+        "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") and not small else 0.003},
         "sparse_optimizer": {"class": "FTRL", "learning_rate": rate, "beta": beta},
     }
     dim, layers = (4, [16]) if rows < _VERY_FEW_ROWS else (8, [64, 32]) if small else (16, [256, 128])
@@ -48,7 +48,6 @@ def settings_for(found: Findings, model: str) -> Settings:
         options["fc_sizes"] = layers
     validation = {
         "holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"),
-        **({"metric": "logloss"} if small and list(found.tasks) == [False] and not model.endswith(".py") else {}),
         "patience": 1 if rows >= _MANY_ROWS else 3,
         "decay_factor": 0.3,
     }

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 _WIDTH, _HEIGHT = 440, 290
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 18, 12, 44
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 18, 12, 44
 _COLOURS, _MOST_DOTS = 5, 40
 
 
