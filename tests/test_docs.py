@@ -4,6 +4,7 @@ import dataclasses
 import re
 
 import pytest
+from sheets import as_csv, cells_of, shop
 from support import PROJECT, click_lines, refused, write
 
 import slotrec
@@ -28,7 +29,7 @@ def block(page, language, number=0):
 def test_every_config_key_is_described():
     keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
     keys |= set(Backend.model_fields)
-    pages = ("config", "migrating", "readers", "fine-tuning", "daily", "cluster", "kubernetes")
+    pages = ("config", "migrating", "readers", "fine-tuning", "daily", "cluster", "kubernetes", "tables", "features", "metrics")
     assert keys - {word.lower() for word in code_words(*pages)} == set()
 
 
@@ -89,6 +90,23 @@ def test_the_reader_example_is_read():
     write("clicks.tsv", "1\tann\tjazz,folk\t0.5\n0\tbob\trock\t0.25\n")
     (result,) = slotrec.run(write("job.yaml", block("readers", "yaml") + "phase: [{name: train, model: fm}]"))
     assert (result.rows, result.metrics["actual_ctr"]) == (2, 0.5)
+
+
+def test_the_examples_of_tables_run():
+    rows = shop(200) | {"tags": ["a|b"] * 200, "history": ["1 2"] * 200, "title": ["A b"] * 200}
+    write("train.csv", as_csv(rows | {"image": ["1|2"] * 200, "time": ["2026-01-01 10:00"] * 200}))
+    assert slotrec.run(write("job.yaml", block("features", "yaml")))[0].rows == 200
+    exec(block("init", "python"), names := {"train": rows, "new": shop(5)})
+    assert names["scores"].shape == (5,)
+    write("train.txt", click_lines(200))
+    (result,) = slotrec.run(write("job.yaml", block("metrics", "yaml") + "phase: [{name: train, model: fm}]"))
+    assert "copc[item=3]" in result.metrics
+
+
+def test_the_hashes_are_as_listed():
+    listed = dict(re.findall(r"^\| (?:`(.*)`|none) \| ([0-9]{15,}) \|$", PAGES["features"], re.MULTILINE))
+    assert len(listed) == 4
+    assert cells_of(list(listed)).ids("x")[0].view("u8").tolist() == list(map(int, listed.values()))
 
 
 def test_a_bad_line_is_reported_as_shown():
