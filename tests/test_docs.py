@@ -29,7 +29,18 @@ def block(page, language, number=0):
 def test_every_config_key_is_described():
     keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
     keys |= set(Backend.model_fields)
-    pages = ("config", "migrating", "readers", "fine-tuning", "daily", "cluster", "kubernetes", "tables", "features", "metrics")
+    pages = (
+        "config",
+        "migrating",
+        "readers",
+        "fine-tuning",
+        "daily",
+        "cluster",
+        "kubernetes",
+        "tables",
+        "features",
+        "metrics",
+    )
     assert keys - {word.lower() for word in code_words(*pages)} == set()
 
 

@@ -143,7 +143,16 @@ def test_vectors_have_their_length():
 @given(st.datetimes(datetime(1975, 1, 1), datetime(2200, 1, 1)))
 def test_the_parts_of_a_time_are_the_same_in_every_form(time):
     count = int(time.replace(tzinfo=UTC).timestamp())
-    forms = [time, time.isoformat(), f"{time}Z", count, count * 1000, str(count * 10**6), float(count)]
+    forms = [
+        time,
+        time.isoformat(),
+        f"{time}Z",
+        f"{time:%Y/%m/%d %H:%M}",
+        count,
+        count * 1000,
+        str(count * 10**6),
+        float(count),
+    ]
     expected = {
         "minute": time.minute,
         "hour": time.hour,
@@ -156,6 +165,12 @@ def test_the_parts_of_a_time_are_the_same_in_every_form(time):
         seconds = seconds_of(cells_of([form, None]), "x", format)
         assert {part: part_of(seconds, part)[0] for part in expected} == expected
         assert math.isnan(seconds[1])
+
+
+@pytest.mark.parametrize("value", ["46082.25", 46082.25, 20260131, "20260131", math.inf])
+def test_a_spreadsheets_day_is_not_taken_for_seconds(value):
+    seconds_of(cells := cells_of([None, value]), "x", None)
+    assert list(cells.faults) == [1]
 
 
 def test_a_zone_is_taken_off_and_an_ambiguous_day_is_a_fault():

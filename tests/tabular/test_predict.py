@@ -69,6 +69,13 @@ def test_every_kind_of_table_gives_the_same(trained):
         model.predict({"user": ["u1", "u2"], "item": [1, 2], "price": [1, "x"]})
 
 
+def test_ids_that_are_mostly_new_get_a_warning(trained, caplog):
+    (model := slotrec.load(trained[0])).predict(NEW)
+    assert "new to the model" not in caplog.text
+    model.predict(NEW | {"user": [user.upper() for user in NEW["user"]]})
+    assert 'new to the model, or were rare: "user" 100%.' in caplog.text
+
+
 def test_many_rows_keep_their_order_and_their_types_in_parquet(trained):
     pq.write_table(pa.table(rows := shop(20_000, 2)), "new.parquet", row_group_size=9000)
     predict(trained[0], "new.parquet", "--keep", "item", "--keep", "note", "--out", "out.parquet")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from slotrec.features.cells import Cells, as_text
 
 _EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), 86_400
+_EARLIEST = 1e8  # seconds, in 1973; a smaller number is more likely a spreadsheet's day, or 20260131
 _LATEST = 1e11  # seconds; a larger number counts thousandths of one, or millionths, or billionths
 
 
@@ -22,8 +23,8 @@ def seconds_of(cells: Cells, name: str, format: str | None) -> NDArray[np.float6
         return _counted(array)
     array = cells.scalars(name)
     missing = cells.ids_of(array, lambda *_: None)[1]
-    if not pa.types.is_string(array.type) and not format:
-        return _scaled(cells.numbers(name))
+    if pa.types.is_floating(array.type):  # which Arrow would write with an exponent
+        array = pc.floor(array).cast(pa.int64(), safe=False)
     text = pc.replace_substring_regex(pc.utf8_trim_whitespace(as_text(array)), r"^([0-9]+)\.0$", r"\1")
     text = pc.if_else(pa.array(missing), pa.scalar(None, pa.string()), text)
     if not format:
@@ -34,11 +35,11 @@ def seconds_of(cells: Cells, name: str, format: str | None) -> NDArray[np.float6
                 continue
             if kind != pa.float64():
                 return _counted(cast)
-            if np.isfinite(numbers := cast.to_numpy(zero_copy_only=False))[~missing].all():
-                return _scaled(numbers)
+            if np.isfinite(seconds := _scaled(cast.to_numpy(zero_copy_only=False)))[~missing].all():
+                return seconds
     coded = text.fill_null("").dictionary_encode()
     seconds = np.array([_parsed(cell, format) for cell in coded.dictionary.to_pylist()])[coded.indices.to_numpy()]
-    wanted = f"a time in the format {format!r}" if format else "a time like 2026-01-31 23:59, nor a count since 1970"
+    wanted = f"a time in the format {format!r}" if format else "a time like 2026-01-31 23:59, nor seconds since 1970"
     fix = 'Correct it, or give the feature its format, such as "%d/%m/%Y %H:%M".'
     cells.blame(name)(np.flatnonzero(np.isnan(seconds) & ~missing), f"which is not {wanted}.\n{fix}")
     return seconds
@@ -63,20 +64,19 @@ def _counted(array: Any) -> NDArray[np.float64]:
 
 
 def _scaled(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    while (large := np.abs(numbers) >= _LATEST).any():
+    numbers = np.where(np.isfinite(numbers) & (numbers >= _EARLIEST), numbers, np.nan)
+    while (large := numbers >= _LATEST).any():
         numbers = np.where(large, numbers / 1000, numbers)
     return numbers
 
 
 def _parsed(cell: str, format: str | None) -> float:
-    """With a format, ISO's is understood too."""
-    for parse in (
-        lambda: datetime.strptime(cell, format or "%Y/%m/%d"),
-        lambda: datetime.fromisoformat(cell.removesuffix(" UTC")),
-    ):
+    """With a format, ISO's is understood too, also with slashes."""
+    iso = re.sub(r"^([0-9]{4})/([0-9]{2})/", r"\1-\2-", cell.removesuffix(" UTC"))
+    for parse in (lambda: datetime.strptime(cell, format or "%Y/%m/%d"), lambda: datetime.fromisoformat(iso)):
         try:
-            if cell.isdecimal() and not format:
-                return float(_scaled(np.array(float(cell[:30]))))
+            if not format and re.fullmatch(r"[0-9]{1,30}(\.[0-9]*)?", cell):
+                return float(_scaled(np.array(float(cell))))
             time = parse()
         except (ValueError, re.error):
             continue

@@ -153,10 +153,6 @@ def _permuted(batch: Batch, slots: Sequence[str], others: NDArray[np.int64]) -> 
 
 
 def _feature(scorer: Scorer, rows: Batch, tally: Tally, name: str, loss: float | None) -> FeatureFacts:
-    slots, transform, unseen = _slots_by_feature(scorer)[name], scorer.blueprint.transform, None
+    slots, transform, unseen = _slots_by_feature(scorer)[name], scorer.blueprint.transform, scorer.unseen(rows, name)
     kind = transform.recipe.features[name].type if transform else "sparse" if name in rows.schema.sparse else "dense"
-    table = next((table for table in scorer.network.tables if name in table.group.slots), None)
-    if table is not None and (ids := rows.slot(name).values).size:
-        lacking = table.find(ids, np.full(ids.size, table.group.space(name), np.int32), create=False) < 0
-        unseen = float((lacking | (ids == transform.rare_id) if transform else lacking).mean())
     return FeatureFacts(name, kind, max(1 - tally.padded.get(slots[0], 0) / tally.rows, 0), unseen, loss)

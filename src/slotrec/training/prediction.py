@@ -1,5 +1,6 @@
 """A checkpoint's predictions for rows that need no labels, in their order."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +23,10 @@ from slotrec.training.compute import Compute
 from slotrec.training.datasets import id_rules
 from slotrec.training.network import Network
 from slotrec.training.step import Stepper
+
+log = logging.getLogger("slotrec")
+
+_TELLING_ROWS, _MANY_UNSEEN = 20, 0.5
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,15 @@ class Scorer:
             raise DataError("a prediction is not a finite number. Check for values far larger than those of training.")
         return values
 
+    def unseen(self, batch: Batch, slot: str) -> float | None:
+        """The share of a sparse slot's ids that have no row of their own."""
+        table = next((table for table in self.network.tables if slot in table.group.slots), None)
+        if table is None or not (ids := batch.slot(slot).values).size:
+            return None
+        lacking = table.find(ids, np.full(ids.size, table.group.space(slot), np.int32), create=False) < 0
+        transform = self.blueprint.transform
+        return float((lacking | (ids == transform.rare_id) if transform else lacking).mean())
+
     def layout(self, dialect: Dialect) -> Layout:
         blueprint, transform = self.blueprint, self.blueprint.transform
         layout = Layout(
@@ -114,9 +128,19 @@ class Scorer:
 
     def _predict(self, rows: Any) -> Iterator[Predicted]:
         with closing(rows), self.running() as run:
-            for batch, kept in rows:
+            for number, (batch, kept) in enumerate(rows):
+                if not number:
+                    self._warn_of_new_ids(batch)
                 if len(batch):
                     yield Predicted(self.values(run(batch), len(batch)), kept)
+
+    def _warn_of_new_ids(self, batch: Batch) -> None:
+        shares = {slot: self.unseen(batch, slot) or 0 for slot in batch.schema.sparse if len(batch) >= _TELLING_ROWS}
+        if new := [f"{quote(slot)} {share:.0%}" for slot, share in shares.items() if share >= _MANY_UNSEEN]:
+            advice = "If that is not expected, check how they are spelt; letter case counts."
+            log.warning(
+                "many of the first rows' ids are new to the model, or were rare: %s. %s", ", ".join(new[:8]), advice
+            )
 
     def _took_libfm(self) -> bool:
         datasets = self.checkpoint.manifest["config"]["dataset"].values()
