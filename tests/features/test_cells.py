@@ -31,7 +31,7 @@ def test_the_hash_is_xxh64(texts):
 
 
 def test_seven_is_one_id_however_it_is_stored():
-    assert set(ids(["7", " 7 ", "7.0", "7.000", "7e+00", "\u00a07", ' "7"'])) == {7}
+    assert set(ids(["7", " 7 ", "7.0", "7.000", "7e+00", "\u00a07"])) == {7}
     assert ids(["7,0", "7,00"], decimal=",") == [7, 7]
     for kind in (pa.int8(), pa.uint64(), pa.float32(), pa.float64(), pa.dictionary(pa.int8(), pa.int64())):
         assert ids([7], kind) == [7]
@@ -52,6 +52,8 @@ def test_what_only_looks_like_a_whole_number_is_text(text):
 def test_other_values_are_alike_in_text_and_in_types():
     assert ids(["True", "FALSE", "true"]) == ids([True, False, True]) == [1, 0, 1]
     assert ids(["2.5"]) == ids([2.5]) == ids([2.5], pa.float32()) == ids(["2,5"], decimal=",")
+    assert ids(["1,038", "-1,234,567"]) == ids(["1.038", "-1.234.567"], decimal=",") == ids([1038, -1234567])
+    assert ids(["1.038", "192.168.100.200"]) == [hash_of("1.038"), *ids(["192.168.100.200"], decimal=",")]
     assert ids(["1e+05"]) == [100_000]
     assert ids(["caf\u00e9"]) == ids(["cafe\u0301"])
     assert ids(["2026-01-31"]) == ids([date(2026, 1, 31)])
@@ -140,7 +142,7 @@ def test_vectors_have_their_length():
     assert '"x", which is not a number' in cells.faults[4]
 
 
-@given(st.datetimes(datetime(1975, 1, 1), datetime(2200, 1, 1)))
+@given(st.datetimes(datetime(1980, 1, 1), datetime(2200, 1, 1)))
 def test_the_parts_of_a_time_are_the_same_in_every_form(time):
     count = int(time.replace(tzinfo=UTC).timestamp())
     forms = [
@@ -167,7 +169,9 @@ def test_the_parts_of_a_time_are_the_same_in_every_form(time):
         assert math.isnan(seconds[1])
 
 
-@pytest.mark.parametrize("value", ["46082.25", 46082.25, 20260131, "20260131", math.inf])
+@pytest.mark.parametrize(
+    "value", ["46082.25", 46082.25, 20260131, "20260131", 202601312359, "20260131235959", 23, math.inf]
+)
 def test_a_spreadsheets_day_is_not_taken_for_seconds(value):
     seconds_of(cells := cells_of([None, value]), "x", None)
     assert list(cells.faults) == [1]

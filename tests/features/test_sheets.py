@@ -65,6 +65,7 @@ VARIANTS = {
     "blank rows": "\n".join(LINES[:9]) + ",,,,\n  \n" + "".join(LINES[9:]) + ",,,,\n\n",
     "header's case and spaces": " CLICK ,User,\u00a0item,Price ,note\n" + "".join(LINES[1:]),
     "spaces after commas": CLEAN.replace(",", ", "),
+    "spaces before quotes": as_csv(COLUMNS, quoting=csv.QUOTE_ALL).replace(",", ", "),
     "NA": as_csv(changed(price=lambda price: "NA" if price is None else price)),
     "other order": as_csv(dict(reversed(COLUMNS.items()))),
     "pandas' index": as_csv({"": range(60), **COLUMNS}),
@@ -142,6 +143,10 @@ def test_bad_rows_may_be_skipped_and_are_counted():
     source = table_source(write("part", CLEAN + "1,u1\n2,u1,2,3,c\n" + LINES[1]), FEATURES, max_bad_rows=2)
     assert len(rows_of(reading := source.read())) == 61
     assert reading.tally.skipped == 2
+
+
+def test_an_empty_cell_in_quotes_is_a_row_where_there_is_one_column():
+    assert len(read_table('user\na\n""\n\nb\n', {"user": None}, label=None)) == 3
 
 
 def test_quotes_may_mean_nothing():

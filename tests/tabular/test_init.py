@@ -69,9 +69,7 @@ def test_each_kind_of_column_is_told(caplog):
         "item",
     )
     assert dataset["missing_values"][0] == "?"
-    assert [record.getMessage()[:40] for record in caplog.records if record.levelname == "WARNING"] == [
-        'column "paid" gives the label away. If i'
-    ]
+    assert caplog.text.count("gives the label away") == caplog.text.count('"paid" gives the label away') == 1
     assert 'Column "row" is left out' in caplog.text
     assert slotrec.run("job.yaml", ["runner.train.epochs=1"])[-1].metrics["auc"] > 0.99
 
@@ -92,6 +90,25 @@ def test_each_kind_of_label_is_told_and_trains(values, options, label):
     write("train.csv", as_csv({"x": list("abcd") * 15, "y": values * 20}))
     assert init("train.csv", "--label", "Y", *options)["label"] == label
     assert slotrec.run("job.yaml", ["runner.train.epochs=1"])[0].rows == 60
+
+
+def test_a_few_odd_cells_do_not_change_a_columns_kind(caplog):
+    rows, numbers = shop(1000), range(1000)
+    times = ["0000-00-00 00:00:00", *(f"2026-01-{1 + n % 20:02d} {n % 24:02d}:00:00" for n in numbers[1:])]
+    columns = {
+        "when": times,
+        "p": ["12.5 USD", *(n / 8 for n in numbers[1:])],
+        "amt": [f"{n * 7919 % 90000:,}" for n in numbers],
+    }
+    write(
+        "a.csv",
+        as_csv({"y": ["clicked" if n % 3 else "not clicked" for n in numbers], "user": rows["user"], **columns}),
+    )
+    dataset = init("a.csv", "--label", "y", "--decimal", ".")
+    assert [dataset["features"][name]["type"] for name in columns] == ["time", "numeric", "numeric"]
+    assert dataset["label"]["y"]["positive"] == "clicked"
+    assert 'column "p" holds "12.5 USD", taken as missing' in caplog.text
+    assert slotrec.run("job.yaml", ["runner.train.epochs=1"])
 
 
 def test_a_label_may_be_a_columns_number_with_or_without_a_header():

@@ -76,6 +76,18 @@ def test_ids_that_are_mostly_new_get_a_warning(trained, caplog):
     assert 'new to the model, or were rare: "user" 100%.' in caplog.text
 
 
+def test_pandas_habits_work_or_are_told(trained, caplog):
+    frame, model = pd.DataFrame(TEST), slotrec.load(trained[0])
+    assert np.array_equal(model.predict(frame.set_index("user")), model.predict(frame))
+    assert slotrec.fit(frame.assign(band=pd.cut(frame.item, 4)), "click").passes
+    with refused(TypeError, "Put the labels into the table"):
+        slotrec.fit(frame, frame.click)
+    with refused(slotrec.ConfigError, "*.csv"):
+        predict(trained[0], write("new.csv", as_csv(NEW) + ",,,\n"), "--out", "out.xlsx")
+    assert len(model.predict("new.csv")) == 300
+    assert "no prediction for 1 row with nothing but separators" in caplog.text
+
+
 def test_many_rows_keep_their_order_and_their_types_in_parquet(trained):
     pq.write_table(pa.table(rows := shop(20_000, 2)), "new.parquet", row_group_size=9000)
     predict(trained[0], "new.parquet", "--keep", "item", "--keep", "note", "--out", "out.parquet")

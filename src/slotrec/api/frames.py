@@ -10,8 +10,10 @@ from slotrec.core import DataError
 
 
 def to_arrow(data: Any) -> Any:
-    """A pandas index is no column."""
+    """A pandas index is a column only if it has a name of its own."""
     pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame) and all(n is not None and n not in data for n in data.index.names):
+        data = data.reset_index()
     if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
         data = {name: [row.get(name) for row in data] for name in {name: None for row in data for name in row}}
     if isinstance(data, Mapping) or (pandas and isinstance(data, pandas.DataFrame)):
@@ -30,9 +32,12 @@ def _array(values: Iterable[Any]) -> Any:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise TypeError(f"a column is a list of values, and not {values!r:.40}. For one row, give a list of one dict.")
     try:
-        return pa.array(values, from_pandas=True)
+        array = pa.array(values, from_pandas=True)
+        if not isinstance(getattr(array.type, "value_type", array.type), pa.BaseExtensionType):  # such as intervals
+            return array
     except (pa.ArrowException, OverflowError, TypeError):
-        cells = list(values)
+        pass
+    cells = list(values)
     if any(map(_is_list, cells)):
         lists = (cell if _is_list(cell) else [cell] for cell in cells)
         return pa.array([list(map(_text, cell)) for cell in lists], pa.list_(pa.string()))

@@ -113,6 +113,10 @@ def fit(
 
     from slotrec.drafting import Wishes, draft
 
+    if not isinstance(label, str | int) and not (
+        isinstance(label, list | tuple) and all(isinstance(n, str) for n in label)
+    ):
+        raise TypeError("label is a column's name or number, or a list of names. Put the labels into the table.")
     folder = Path(tempfile.mkdtemp(prefix="slotrec-fit-"))
 
     def stored(table: Any, name: str) -> str:

@@ -74,6 +74,10 @@ def predict(
     kept = list(dict.fromkeys(name.strip() for names in keep or () for name in names.split(",") if name.strip()))
     if out:
         _spare(out, data)
+        if out.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".parquet", ".pq"):
+            raise ConfigError(
+                f"--out {printable(str(out))}: predictions are not written so. Name a *.csv, *.tsv or *.parquet file."
+            )
     from slotrec.api.models import stored_model
     from slotrec.api.predictions import write_predictions
     from slotrec.api.predictor import chosen_checkpoint

@@ -22,7 +22,7 @@ _ID_WORDS, _WHO_WORDS, _QUANTITY_WORDS, _TIME_WORDS, _ORDER_WORDS = (
         "user item product customer ad movie campaign device session member song shop seller",
         "count cnt num n total sum price cost amount age score rate ratio duration length size income days weeks "
         "months years hours minutes seconds views clicks visits quantity qty spend revenue",
-        "time timestamp ts date datetime at",
+        "time timestamp ts date datetime at epoch created updated",
         "hist history seq sequence recent past last previous",
     )
 )
@@ -82,7 +82,10 @@ class Column:
         if self._distinct.size > 0.995 * self._rows >= _LEAST_ROWS:
             return Guess(None, "a different value in every row")
         return Guess(
-            {"type": "categorical"}, count(self._distinct.size, "value"), gives_away(ids, self._label), self._distinct
+            {"type": "categorical"},
+            count(self._distinct.size, "value") + " and missing (empty, NA, null)" * bool(self._missing.any()),
+            gives_away(ids, self._label),
+            self._distinct,
         )
 
     def _cells(self, array: Any = None) -> Cells:
@@ -91,6 +94,14 @@ class Column:
 
     def _share(self, pattern: str) -> float:
         return float(pc.mean(pc.match_substring_regex(self._text[:5000], pattern)).as_py())
+
+    def _stray(self, cells: Cells) -> list[str] | None:
+        """The cells that were faults, if they are so few that they may stand for missing values."""
+        odd = as_text(cells.columns[""]).take(pa.array(list(cells.faults), pa.int64())).unique().to_pylist()
+        rare = len(cells.faults) <= max(cells.rows // 100, cells.rows >= 20)
+        if len(odd) > _FEW_VALUES or not (rare or (len(odd) <= 3 and not re.search("[0-9]", "".join(odd)))):
+            return None
+        return [word.strip() for word in odd]
 
     def _time(self) -> Guess | None:
         kind, formats = self._array.type, [None]
@@ -107,15 +118,16 @@ class Column:
         for format in formats:
             for array in (self._text[:20], self._array):
                 seconds = seconds_of(cells := self._cells(array), "", format)
-                if cells.faults:
+                if (odd := self._stray(cells)) is None:
                     break
             else:
-                fitting.append((format, seconds))
+                fitting.append((format, seconds, odd or []))
                 if format is None:
                     break
+        fitting = [each for each in fitting if len(each[2]) == min(len(other[2]) for other in fitting)]
         if len(fitting) > 1:
             return Guess(
-                None, f"times that may be in either of {listing(f for f, _ in fitting)}; declare it with its format"
+                None, f"times that may be in either of {listing(f for f, *_ in fitting)}; declare it with its format"
             )
         if not fitting:
             return None
@@ -128,27 +140,31 @@ class Column:
         ]
         if not parts:
             return Guess(None, "times that span too little to have an hour or a weekday recur")
-        return Guess({"type": "time", "parts": parts} | ({"format": format} if format else {}), "", per_row=len(parts))
+        return Guess(
+            {"type": "time", "parts": parts} | ({"format": format} if format else {}),
+            "",
+            per_row=len(parts),
+            words=fitting[0][2],
+        )
 
     def _number(self, rounded: bool) -> Guess | None:
         if self._share("[0-9]") < 0.5 or self._share(r"^\s*0[0-9]") > 0.01:
             return None
         numbers = (cells := self._cells()).numbers("")
-        odd = as_text(self._array).take(pa.array(list(cells.faults), pa.int64())).unique().to_pylist()
+        if sum("Set decimal" in fault for fault in cells.faults.values()) == len(cells.faults) > 0:
+            return Guess(None, "numbers like 1,234 that can be read in two ways; add --decimal")
         given = numbers[~np.isnan(numbers)]
-        if not given.size or len(odd) > 3 or any(re.search("[0-9]", word) for word in odd):
+        if not given.size or (odd := self._stray(cells)) is None:
             return None
         whole = bool((given == given.round()).all())
-        if whole and not self._is_quantity(numbers, given):
+        if whole and self._share(r"[0-9][,.' ][0-9]{3}\b") < 0.1 and not self._is_quantity(numbers, given):
             return None
         low, median, high = np.quantile(given, [0.01, 0.5, 0.99])
         sizes = np.abs(given - median)
         skewed = sizes.max() > 20 * max(np.quantile(sizes, 0.75), 1e-30) or high - median > 5 * (median - low)
         keys = {"type": "numeric"} | ({"log": True} if skewed and high - low > 5 else {}) | {"buckets": self._buckets}
         leaks = gives_away(bucketed(numbers, max(min(self._rows // 20, 256), 2)), self._label)
-        return Guess(
-            keys, f"{given.min():g} to {given.max():g}", leaks, per_row=2, words=[word.strip() for word in odd]
-        )
+        return Guess(keys, f"{given.min():g} to {given.max():g}", leaks, per_row=2, words=odd)
 
     def _is_quantity(self, numbers: Floats, given: Floats) -> bool:
         """Of whole numbers."""
@@ -158,7 +174,7 @@ class Column:
         if _QUANTITY_WORDS & set(self._words):
             return True
         counter = distinct.size == self._rows and (np.diff(given) == 1).mean() > 0.5
-        if distinct.size <= _FEW_VALUES or np.median(np.abs(distinct)) >= 1e9 or counter:
+        if distinct.size <= _FEW_VALUES or counter:
             return False
         exact, coarse, none = (
             errors(own, self._label) for own in (self._ids, bucketed(numbers, 8), np.zeros(self._rows))
@@ -168,6 +184,8 @@ class Column:
         # How often a quantity occurs changes little from one value to the next, and much over its range.
         if np.median(np.square(np.diff(counts)) / (counts[1:] + counts[:-1])) > 2:
             return False
+        if np.median(np.abs(distinct)) >= 1e9:
+            return is_better(coarse, none)
         spread = np.histogram(given, 5)[0]
         return is_better(coarse, none) or distinct.size <= 2 * self._buckets or spread.max() > 2 * spread.min() + 20
 

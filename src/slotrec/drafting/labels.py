@@ -1,5 +1,6 @@
 """Telling how a label is written."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,8 @@ def _rule(cells: Cells, name: str, words: list[str], counts: list[int], wishes: 
             if cells.faults
             else sorted(words, key=lambda word: float(word.replace(",", "")) if word[-1].isdigit() else 0)
         )
+        if re.match(r"(?i)(no|not|non|un)[-_ ]", positive):
+            negative, positive = positive, negative
         return {"positive": positive, "negative": negative}
     if np.isnan(numbers).mean() < 0.5:
         return {"real": True}

@@ -62,7 +62,13 @@ def survey_table(files: Sequence[DataFile], tests: Sequence[DataFile], wishes: W
     label: Any = dict(zip(labels, rules, strict=True)) if any(rules) else labels if labels[1:] else labels[0]
     lines.append(entry("label", label, "; ".join(comments)))
     if words := sorted({word for guess in used for word in guess.words}):
-        lines.append(entry("missing_values", [*words, *MISSING_VALUES], "the first stand among numbers"))
+        lines.append(
+            entry(
+                "missing_values",
+                [*words, *MISSING_VALUES],
+                "the usual ones, after those found where a number or a time belongs",
+            )
+        )
     ids = sum(guess.per_row for guess in used)
     if (least := least_count(sample.total)) > 1:
         lines.append(entry("min_count", least, "rarer ids, and new ones, share one row in each feature"))
@@ -151,7 +157,13 @@ def _tell(labels: Sequence[str], rules: Sequence[dict[str, Any]], guesses: dict[
     for name, guess in guesses.items():
         if not guess.keys:
             log.info("Column %s is left out: %s.", quote(name), printable(guess.comment))
-        elif guess.leaks:
+        if guess.words:
+            log.warning(
+                "column %s holds %s, taken as missing. Correct the data if that is not meant.",
+                quote(name),
+                listing(guess.words),
+            )
+        if guess.leaks:
             log.warning(
                 "column %s gives the label away. If it is not known before the label is, remove it from the config.",
                 quote(name),

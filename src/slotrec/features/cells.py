@@ -238,7 +238,7 @@ def _settle(
     problems: dict[str, list[int]] = {}
     for number, cell in enumerate(coded.dictionary.to_pylist()):
         try:
-            found.append(read(cell.strip().strip('"')))
+            found.append(read(cell.strip()))
         except UnreadableError as error:
             problems.setdefault(str(error), []).append(number)
             found.append(bad)

@@ -15,7 +15,7 @@ _P1, _P2, _P3, _P4, _P5, MISSING_ID = np.array(
     [0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9, 0x85EBCA77C2B2AE63, 0x27D4EB2F165667C5,
      0xEF46DB3751D8E999], np.uint64,
 ).view(np.int64).tolist()  # fmt: skip
-_QUOTE, _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _E = b'"+,-.0e'
+_PLUS, _COMMA, _MINUS, _POINT, _ZERO, _E = b"+,-.0e"
 _TRUE, _FALSE = (int.from_bytes(text, "big") for text in (b"true", b"false"))
 _WORDY = np.array([byte not in b"0123456789+-.,eE" for byte in range(256)], np.uint8)
 _POWERS = 10.0 ** np.arange(23)  # those that a float64 holds exactly
@@ -72,14 +72,11 @@ def _is_space(byte: int) -> bool:
 
 @helper
 def _trimmed(text: ReadU8, start: int, stop: int) -> tuple[int, int]:
-    """Quotes that follow a space, as in `a, "b"`, are the CSV's and not the cell's."""
     at = start
     while at < stop and _is_space(peek(text, at)):
         at += 1
     while at < stop and _is_space(peek(text, stop - 1)):
         stop -= 1
-    if start < at < stop - 1 and peek(text, at) == _QUOTE and peek(text, stop - 1) == _QUOTE:
-        return at + 1, stop - 1
     return at, stop
 
 
@@ -150,7 +147,10 @@ def identify(text: ReadU8, offsets: ReadI32, markers: ReadU8, ids: I64, kinds: U
             if whole and digits <= 20 and _fits(text, first, digits, value, first > start):
                 ids[cell] = times(value, -1) if first > start else value
                 continue
-            if exponent or (at == stop and (zeros or following == _COMMA)):
+            grouped = (
+                stop - first > 4 and peek(text, stop - 4) == following and (following == _COMMA or stop - first < 12)
+            )
+            if exponent or grouped or (at == stop and (zeros or following == _COMMA)):
                 kinds[cell] = ODD
         ids[cell] = _xxh64(text, start, stop)
 

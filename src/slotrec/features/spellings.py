@@ -11,7 +11,10 @@ _ROUNDED_FROM = 11  # spreadsheets write whole numbers of 12 digits and more wit
 _DRESSED = re.compile(
     r"([-+\u2212]?)\s?[$€£¥]?\s?(-?)([0-9.,][0-9.,'\s]*?)([eE][-+]?[0-9]{1,3})?\s?(%?)[$€£¥]?", re.ASCII
 )
-_UNCLEAR = re.compile(r"[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPED_ID = {  # by the separator of thousands; three points make an IP address
+    mark: re.compile(rf"-?[1-9][0-9]{{0,2}}(?:{re.escape(mark)}[0-9]{{3}}){{1,{most}}}")
+    for mark, most in ((",", 6), (".", 2), ("", 1))
+}
 _WITH_MARK = {
     mark: re.compile(rf"([0-9]*|[1-9][0-9]{{0,2}}(?:[{other}' ][0-9]{{3}})+)(?:[{mark}]([0-9]*))?")
     for mark, other in (".,", ",.")
@@ -70,12 +73,12 @@ def _readings(cell: str) -> dict[str, float]:
 
 def id_text(cell: str, decimal: str) -> int | str:
     """The whole number that it stands for, or else its text with a decimal point."""
+    if _GROUPED_ID["," if decimal == LIKELY_POINT else {".": ",", ",": "."}.get(decimal, "")].fullmatch(cell):
+        cell = re.sub("[.,]", "", cell)
     if len(cell) > 400 or not (parts := _NUMBER_AS_ID.fullmatch(cell)):
         return cell
     whole, mark, fraction, exponent = parts.groups("")
     if mark == "," and decimal not in (",", LIKELY_COMMA):
-        return cell
-    if mark == "." and decimal == "," and _UNCLEAR.fullmatch(cell.lstrip("-")):
         return cell
     if exponent and int(exponent[1:]) >= _ROUNDED_FROM:
         raise UnreadableError(ROUNDED)

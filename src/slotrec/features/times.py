@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slotrec.features.cells import Cells, as_text
 
 _EPOCH, _DAY = datetime(1970, 1, 1, tzinfo=UTC), 86_400
-_EARLIEST = 1e8  # seconds, in 1973; a smaller number is more likely a spreadsheet's day, or 20260131
+_EARLIEST, _LAST = 3e8, 8e9  # seconds, in 1979 and 2223; other numbers are a spreadsheet's days, or as 202601312359
 _LATEST = 1e11  # seconds; a larger number counts thousandths of one, or millionths, or billionths
 
 
@@ -64,10 +64,10 @@ def _counted(array: Any) -> NDArray[np.float64]:
 
 
 def _scaled(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    numbers = np.where(np.isfinite(numbers) & (numbers >= _EARLIEST), numbers, np.nan)
+    numbers = np.where(np.isfinite(numbers), numbers, np.nan)
     while (large := numbers >= _LATEST).any():
         numbers = np.where(large, numbers / 1000, numbers)
-    return numbers
+    return np.where((numbers >= _EARLIEST) & (numbers < _LAST), numbers, np.nan)
 
 
 def _parsed(cell: str, format: str | None) -> float:

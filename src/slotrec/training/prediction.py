@@ -13,7 +13,7 @@ from slotrec.checkpoint import Checkpoint
 from slotrec.config import Phase, Runner
 from slotrec.core import Batch, ConfigError, DataError
 from slotrec.core.ahead import ordered_map
-from slotrec.core.wording import listing, quote, suggest
+from slotrec.core.wording import count, listing, quote, suggest
 from slotrec.data import DataFile, Layout, Source, Table
 from slotrec.data.sheet import BLOCK_ROWS, Dialect
 from slotrec.metrics.base import Arrays
@@ -121,6 +121,8 @@ class Scorer:
             chunk = task[1]()
             if (block := block_of(chunk, task[0], layout)).bad_lines:
                 raise DataError(block.bad_lines[0].describe(layout))
+            if chunk.blank:
+                log.warning("%s: no prediction for %s with nothing but separators.", task[0], count(chunk.blank, "row"))
             return block.rows, {name: chunk.columns[name] for name in keep}
 
         workers = self._compute.threads // 2

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from slotrec.core.wording import count
@@ -31,6 +32,10 @@ def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
             raise
         assert table.num_rows == len(run)
     found = {name: table[str(place)].combine_chunks() for name, place in columns.items()}
+    if (
+        sheet.quoting and _has(run.text, b'"') and _has(run.text, f'{sheet.delimiter} "'.encode())
+    ):  # quotes after a space, which Arrow leaves
+        found = {name: pc.replace_substring_regex(own, r'^ +"(.*)" *$', r"\1") for name, own in found.items()}
     return Chunk(found, len(run), run.place, bad, run.blank)
 
 

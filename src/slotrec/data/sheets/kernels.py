@@ -77,7 +77,7 @@ def scan(text: ReadU8, delimiter: int, quoting: bool, last: bool, state: I64, st
             _among(peek(text, first), delimiter, _SPACE, _TAB) or (quoting and peek(text, first) == _QUOTE)
         ):
             first, separated = first + 1, separated or peek(text, first) == delimiter
-        if first < at:
+        if first < at or (not separated and at - start == 2 and peek(text, start) == _QUOTE):  # one empty cell
             starts[state[RECORDS]], ends[state[RECORDS]] = start, at
             state[RECORDS] += 1
         state[BLANK] += first == at and separated
