@@ -10,9 +10,11 @@ from itertools import count
 from pathlib import Path
 
 import pyarrow
+import pyarrow.parquet
 import pytest
 from clusters import until
 from pyarrow import fs
+from sheets import shop, table_job
 from support import click_job, click_lines, refused, same_weights, write
 
 import slotrec
@@ -125,6 +127,16 @@ def test_dated_folders_and_records_are_read(root):
         (root / f"data/{day}/part.recordio").write_bytes(Path("train.recordio").read_bytes())
     passes = slotrec.run(job, on(root, **{"runner.train.periods": {"start_day": 20260101}}))
     assert [(each.period, each.rows) for each in passes if each.training] == [("20260101", 600), ("20260102", 600)]
+
+
+def test_tables_are_read_and_predicted(root):
+    job = table_job(dataset={"min_count": 2})
+    pyarrow.parquet.write_table(pyarrow.table(shop(100)), "more.parquet")
+    for name in ("train.csv", "more.parquet"):
+        (root / f"data/{name}").write_bytes(Path(name).read_bytes())
+    assert slotrec.run(job, on(root))[0].rows == 700
+    model = slotrec.load(f"{root}/ck")
+    assert model.predict(f"{root}/data/train.csv").tolist() == model.predict("train.csv").tolist()
 
 
 def test_mistakes_are_told(root, monkeypatch):
