@@ -22,10 +22,9 @@ from slotrec.core.remote import as_path
 from slotrec.core.wording import printable
 from slotrec.data import DataFile, list_files
 from slotrec.data.sheet import BLOCK_ROWS, Dialect, Sheet
+from slotrec.recordio.files import PathLike
 from slotrec.training.prediction import Predicted, Scorer
 from slotrec.training.task import open_checkpoints
-
-PathLike = str | os.PathLike[str]
 
 
 def chosen_checkpoint(path: PathLike) -> Checkpoint:
@@ -45,9 +44,7 @@ class Predictor:
 
     def predict(self, data: Any) -> NDArray[np.float32]:
         """One prediction for each row of a table or a file, in order: [rows], or [rows, tasks] if there are several."""
-        parts = (
-            self._of_files(data, Dialect(header=None)) if isinstance(data, str | os.PathLike) else self._of_table(data)
-        )
+        parts = self._of_files(data) if isinstance(data, str | os.PathLike) else self._of_table(data)
         values = np.concatenate([np.empty((0, len(self.columns)), np.float32), *(part.values for part in parts)])
         return values if self.columns[1:] else values[:, 0]
 
@@ -66,8 +63,8 @@ class Predictor:
                 f"{printable(str(target))}: cannot be written: {error.strerror}. Name a new folder."
             ) from None
 
-    def _of_files(self, path: PathLike, dialect: Dialect, keep: Sequence[str] = ()) -> Iterator[Predicted]:
-        return self._scorer.predict_files(list_files([os.fspath(path)], "predict"), dialect, keep)
+    def _of_files(self, path: PathLike) -> Iterator[Predicted]:
+        return self._scorer.predict_files(list_files([os.fspath(path)], "predict"), Dialect(header=None))
 
     def _of_table(self, data: Any) -> Iterator[Predicted]:
         from slotrec.data.sheets.blocks import columns_of, numbered

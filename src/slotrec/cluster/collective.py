@@ -1,7 +1,6 @@
 """`collective`: tables as in `sync`, on servers within the workers, and dense gradients by all-reduce."""
 
 import os
-import socket
 import sys
 from collections.abc import Sequence
 from datetime import timedelta
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from slotrec.cluster.rays import LOOPBACK
 from slotrec.cluster.server import Terms
 from slotrec.cluster.strategies import Sync
-from slotrec.cluster.wire import Address, Link
+from slotrec.cluster.wire import Address, Link, listen
 from slotrec.core.errors import LostError
 from slotrec.training.compute import Lanes
 from slotrec.training.exchange import Update
@@ -27,7 +26,7 @@ class Group:
 
     def __init__(self, host: str) -> None:
         # torch would listen on every interface, if it opened the socket itself.
-        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self._socket = listen((host, 0))
         self.address: Address = (host, self._socket.getsockname()[1])
         self.bytes = 0
         if host in LOOPBACK:

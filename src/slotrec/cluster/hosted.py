@@ -15,7 +15,7 @@ from slotrec.cluster.master import Master
 from slotrec.cluster.rays import own_ray
 from slotrec.cluster.task_store import TaskStore
 from slotrec.cluster.tasks import Rules
-from slotrec.cluster.wire import Address, new_token, shown
+from slotrec.cluster.wire import Address, listen, new_token, shown
 from slotrec.core import ConfigError
 from slotrec.core.errors import LostError
 from slotrec.core.wording import printable
@@ -80,7 +80,7 @@ def _wait_until_free(address: Address) -> None:
     """A master that hung holds its port until Ray has killed it."""
     for _ in range(300):
         try:
-            socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET).close()
+            listen(address).close()
             return
         except OSError:
             time.sleep(0.1)

@@ -42,6 +42,11 @@ def new_token() -> str:
     return secrets.token_hex(32)
 
 
+def listen(address: Address, backlog: int | None = None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    return socket.create_server(address, family=family, backlog=backlog)
+
+
 def shown(address: Address) -> str:
     return f"[{address[0]}]:{address[1]}" if ":" in address[0] else f"{address[0]}:{address[1]}"
 
@@ -140,9 +145,7 @@ class Listener:
 
     def __init__(self, service: Service, address: Address, token: str) -> None:
         self._service, self._token, self._lock = service, token, threading.Lock()
-        self._socket = socket.create_server(
-            address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=4096
-        )
+        self._socket = listen(address, backlog=4096)
         self.address: Address = (address[0], self._socket.getsockname()[1])
         self._callers: set[socket.socket] = set()
         self.bytes, self.seconds = 0, 0.0

@@ -13,6 +13,7 @@ from slotrec.core.wording import quote, suggest
 
 # The names of notes. A segment column's is SEGMENT and then its name, and holds texts.
 WEIGHT, GROUP, SEGMENT = "weight", "group", "segment:"
+EXACT_IDS = {2: 2**11, 4: 2**24, 8: 2**53}  # by a float's size: the whole numbers that it cannot have rounded
 
 
 @dataclass(frozen=True, slots=True)

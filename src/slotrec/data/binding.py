@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, Ragged
+from slotrec.core.batch import EXACT_IDS
 from slotrec.core.wording import count, quote
 from slotrec.data.layout import IdRule, Layout
 from slotrec.data.samples import Column, Samples
 from slotrec.data.window import take_rows
 
-_EXACT = {2: 2**11, 4: 2**24, 8: 2**53}  # by a float's size: the whole numbers that it cannot have rounded
 _ANY_IDS = IdRule()
 
 
@@ -92,7 +92,7 @@ def _ids(column: Column, name: str, rule: IdRule, layout: Layout, faults: _Fault
         faults.of_values(column, wrong, name, "whose weight is not a finite float32 number.\nCorrect it.")
     if column.real:
         written_whole, exact = column.integers or (np.zeros(values.size, bool), 0)
-        wrong = ~((np.abs(values) < _EXACT[values.itemsize]) & (values == values.round()) | written_whole)
+        wrong = ~((np.abs(values) < EXACT_IDS[values.itemsize]) & (values == values.round()) | written_whole)
         fix = f'If it holds quantities, declare it with a width, as "NAME:3", in {layout.at("outputs")}.'
         faults.of_values(column, wrong, name, f"which is not an id written as an integer.\n{fix}")
         values = np.where(written_whole, exact, np.where(wrong | written_whole, 0, values).astype(np.int64))

@@ -75,7 +75,7 @@ class Column:
         if self._distinct.size + self._missing.any() == 1:
             return Guess(None, "the same in every row" if self._given else "empty")
         self._text = as_text(self._array).filter(pa.array(~self._missing))
-        if found := self._time() or self._number(bool(rounded)) or self._several():
+        if found := self._time() or self._number() or self._several():
             return found
         if rounded:
             return Guess(None, "ids that a spreadsheet or a float has rounded")
@@ -147,7 +147,7 @@ class Column:
             words=fitting[0][2],
         )
 
-    def _number(self, rounded: bool) -> Guess | None:
+    def _number(self) -> Guess | None:
         if self._share("[0-9]") < 0.5 or self._share(r"^\s*0[0-9]") > 0.01:
             return None
         numbers = (cells := self._cells()).numbers("")

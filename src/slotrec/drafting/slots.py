@@ -56,7 +56,7 @@ def survey_libfm(files: Sequence[DataFile], lines: Sequence[str]) -> Findings:
 def survey_slots(files: Sequence[DataFile], lines: Sequence[str], wishes: Wishes) -> Findings:
     """A slot is dense if some of its values have a fraction."""
     widths: dict[str, Counter[int]] = defaultdict(Counter)
-    real, ids = set(), 0
+    real: set[str] = set()
     for line in lines[:: len(lines) // 5000 + 1]:
         tokens = [token.split(":") for token in line.split() if ":" in token]
         real |= {name for name, value, *_ in tokens if not value.lstrip("+-").isdecimal()}

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from slotrec.core import Ragged
+from slotrec.core.batch import EXACT_IDS
 from slotrec.core.wording import quote
 from slotrec.features import kernels as k
 from slotrec.features import spellings
@@ -23,7 +24,6 @@ Blame = Callable[[Iterable[int], str], None]  # takes places among some values, 
 
 MISSING_VALUES = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "\\n")
 _FLOAT32_MOST = float(np.finfo(np.float32).max)
-_EXACT = {2: 2**11, 4: 2**24, 8: 2**53}  # by a float's size: the whole numbers that it cannot have rounded
 _UNUSUAL_SPACES = "\u00a0\u2002\u2003\u2009\u200b\u202f\u3000\ufeff"
 _NOT_WORD = r"[^\pL\pN\pM]+"
 
@@ -100,7 +100,7 @@ class Cells:
         if values.dtype.kind != "f":
             return np.where(missing, k.MISSING_ID, values.astype(np.int64, copy=False)), missing
         whole = ~missing & (values == np.trunc(values))
-        rounded = whole & (np.abs(values) >= _EXACT[values.itemsize])
+        rounded = whole & (np.abs(values) >= EXACT_IDS[values.itemsize])
         blame(np.flatnonzero(rounded), spellings.ROUNDED)
         ids = np.where(missing | rounded, k.MISSING_ID, np.where(whole & ~rounded, values, 0).astype(np.int64))
         if (others := np.flatnonzero(~whole & ~missing)).size:

@@ -1,7 +1,7 @@
 """The interface of a metric, and the simplest one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,10 @@ class Mean(Metric):
 
     def merge(self, state: Arrays) -> None:
         self._sums += state["sums"]
+
+
+def results_of(metrics: Iterable[Metric]) -> dict[str, float | None]:
+    return {name: value for metric in metrics for name, value in metric.result().items()}
 
 
 def part_of(state: Arrays, name: object) -> Arrays:

@@ -12,7 +12,7 @@ from slotrec.core import Batch, DataError, Ragged
 from slotrec.core.batch import GROUP, SEGMENT
 from slotrec.core.wording import quote
 from slotrec.metrics.auc import keys_of, run_starts
-from slotrec.metrics.base import Arrays, Metric, part_of
+from slotrec.metrics.base import Arrays, Metric, part_of, results_of
 from slotrec.metrics.click import ClickMetrics
 
 MOST_SEGMENTS = 200
@@ -77,12 +77,13 @@ class BySegment(Metric):
             rows, (counted, metrics) = np.flatnonzero(places == number), self._of(value)
             own = {name: array[rows] if len(array) == len(batch) else array for name, array in outputs.items()}
             counted += rows.size
+            segment = _taken(batch, rows)
             for metric in metrics:
-                metric.update(own, _taken(batch, rows))
+                metric.update(own, segment)
 
     def results(self) -> Iterator[tuple[str, dict[str, float | None]]]:
         for value, (rows, metrics) in sorted(self._segments.items(), key=lambda pair: pair[0]):
-            yield value, {"rows": int(rows[0])} | {name: v for metric in metrics for name, v in metric.result().items()}
+            yield value, {"rows": int(rows[0])} | results_of(metrics)
 
     def result(self) -> dict[str, float | None]:
         return {f"{name}[{self.column}={value}]": v for value, own in self.results() for name, v in own.items()}

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from slotrec.core import Batch
 from slotrec.data import Order, Scoring, Source, Tally
 from slotrec.data.window import take_rows
-from slotrec.metrics import ClickMetrics, Metric
-from slotrec.metrics.base import Arrays
+from slotrec.metrics import ClickMetrics
+from slotrec.metrics.base import Arrays, results_of
 from slotrec.metrics.groups import BySegment
 from slotrec.training.plateau import usual_goal
 from slotrec.training.prediction import Scorer
@@ -71,10 +71,13 @@ def gather(scorer: Scorer, source: Source, most_rows: int) -> Facts:
             )
     return Facts(
         dataset=source.name, rows=len(rows), whole=whole, judged_by=judged_by, calibration=calibration,
-        metrics=_results([metric for metric in metrics if not isinstance(metric, BySegment)]),
+        metrics=results_of([metric for metric in metrics if not isinstance(metric, BySegment)]),
         roc={labels[m.column(labels)]: _roc(m) for m in metrics if isinstance(m, ClickMetrics) and m.auc.value()},
         segments={m.column: list(m.results()) for m in metrics if isinstance(m, BySegment)},
-        features=[_feature(scorer, rows, tally, name, losses.get(name)) for name in _slots_by_feature(scorer)],
+        features=[
+            _feature(scorer, rows, tally, name, slots, losses.get(name))
+            for name, slots in _slots_by_feature(scorer).items()
+        ],
     )  # fmt: skip
 
 
@@ -87,10 +90,6 @@ def _read(source: Source, most_rows: int) -> tuple[list[Batch], Tally, bool]:
             if (left := left - len(batch)) < 0:
                 break
     return batches, reading.tally, left >= 0
-
-
-def _results(metrics: Sequence[Metric]) -> Values:
-    return {name: value for metric in metrics for name, value in metric.result().items()}
 
 
 def _roc(metric: ClickMetrics) -> Points:
@@ -129,7 +128,7 @@ def _importance(scorer: Scorer, run: Callable[[Batch], Arrays], rows: Batch) -> 
         for start in range(0, len(batch) * len(metrics), 4096):
             part = take_rows(batch, np.arange(start, min(start + 4096, len(batch))))
             metrics[0].update(run(part), part)
-        return next(iter(_results(metrics).items()), (None, None))
+        return next(iter(results_of(metrics).items()), (None, None))
 
     name, base = judged(rows)
     if name is None or base is None:
@@ -152,7 +151,9 @@ def _permuted(batch: Batch, slots: Sequence[str], others: NDArray[np.int64]) -> 
     return replace(batch, ids=batch.ids.take(bags.ravel()), dense=dense)
 
 
-def _feature(scorer: Scorer, rows: Batch, tally: Tally, name: str, loss: float | None) -> FeatureFacts:
-    slots, transform, unseen = _slots_by_feature(scorer)[name], scorer.blueprint.transform, scorer.unseen(rows, name)
+def _feature(
+    scorer: Scorer, rows: Batch, tally: Tally, name: str, slots: Sequence[str], loss: float | None
+) -> FeatureFacts:
+    transform, unseen = scorer.blueprint.transform, scorer.unseen(rows, name)
     kind = transform.recipe.features[name].type if transform else "sparse" if name in rows.schema.sparse else "dense"
     return FeatureFacts(name, kind, max(1 - tally.padded.get(slots[0], 0) / tally.rows, 0), unseen, loss)

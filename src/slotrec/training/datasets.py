@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from slotrec.config import Dataset, Job
 from slotrec.core import Schema
@@ -115,6 +115,12 @@ def open_without_model(job: Job, feed: Feed, labels: Labels = "none") -> Source:
     return _source(job, feed, declared_schema(job, feed.dataset, labels), labels, padding=feed.dataset.padding)
 
 
+def _slots_format(job: Job, dataset: Dataset) -> Literal["recordio", "libfm", "slot"]:
+    if dataset.format == "recordio":
+        return "recordio"
+    return "libfm" if is_libfm(job, dataset) else "slot"
+
+
 def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table | None = None, **more: Any) -> Source:
     dataset, holdout = feed.dataset, more.get("holdout")
     for key, slots in (("group", [dataset.group]), ("segments", dataset.segments)) if not table else ():
@@ -123,13 +129,7 @@ def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table |
             raise job.places.error(("dataset", dataset.name, key), problem)
     layout = Layout(
         schema=schema,
-        format="table"
-        if table
-        else "recordio"
-        if dataset.format == "recordio"
-        else "libfm"
-        if is_libfm(job, dataset)
-        else "slot",
+        format="table" if table else _slots_format(job, dataset),
         real_labels=frozenset(slot.name for slot in dataset.dense_slots),
         binary=labels == "binary",
         outputs=feed.outputs,

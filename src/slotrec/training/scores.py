@@ -6,7 +6,7 @@ from slotrec.core import Batch, ConfigError
 from slotrec.core.wording import listing, quote
 from slotrec.data import Scoring
 from slotrec.metrics import ClickMetrics, Metric
-from slotrec.metrics.base import Arrays, part_of
+from slotrec.metrics.base import Arrays, part_of, results_of
 from slotrec.metrics.groups import BySegment, GroupAUC
 from slotrec.models import Model
 
@@ -46,7 +46,7 @@ class Scores:
                 ) from None
 
     def result(self) -> dict[str, float | None]:
-        values = {name: value for metric in self.metrics for name, value in metric.result().items()}
+        values = results_of(self.metrics)
         if self._own_loss or "logloss" not in values:
             values.setdefault("loss", self.loss_sum / self.rows if self.rows else None)
         return values

@@ -104,11 +104,9 @@ class SheetBlocks:
         return Piece(turn, piece, block, time.thread_time() - started)
 
 
-def block_of(chunk: Chunk, file: DataFile | None, layout: Layout) -> Block:
+def block_of(chunk: Chunk, file: DataFile, layout: Layout) -> Block:
     table, scoring = table_of(layout), layout.scoring
-    cells = Cells(
-        chunk.columns, chunk.rows, sheet_of(file).decimal if file else ".", table.transform.recipe.missing_values
-    )
+    cells = Cells(chunk.columns, chunk.rows, sheet_of(file).decimal, table.transform.recipe.missing_values)
     labels, counts = np.empty((chunk.rows, len(table.labels)), np.float32), Tally()
     for number, (name, rule) in enumerate(table.labels.items()):
         labels[:, number], own = labels_of(cells, name, rule)

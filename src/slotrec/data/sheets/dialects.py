@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import islice
 
 from slotrec.core import DataError
 from slotrec.core.wording import count, folded
@@ -94,7 +94,7 @@ def look(file: DataFile, head: bytes, dialect: Dialect, wanted: Collection[str])
         found = tuple(split.records[row])
         while len(found) > split.width > 1 and not found[-1]:
             found = found[:-1]
-    start = skipped + (list(accumulate(map(len, raw[: split.afters[row]])))[-1] if row >= 0 else 0)
+    start = skipped + (sum(map(len, raw[: split.afters[row]])) if row >= 0 else 0)
     if len(found) > MOST_COLUMNS:
         raise DataError(f"{file}: it has {len(found):,} columns, and the limit is {MOST_COLUMNS:,}. Use list columns.")
     if any("\ufffd" in name for name in found):
