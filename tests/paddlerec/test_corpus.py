@@ -1,28 +1,66 @@
-"""PaddleRec's own configs, unchanged."""
+"""PaddleRec's own configs, unchanged. PADDLEREC_V1 and PADDLEREC_V2 name checkouts of release/1.8.5 and of master."""
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
-from support import click_job, fault, refused, write
+from support import PROJECT, click_job, fault, refused, write
 
 import slotrec
 from slotrec.config import load_job
-from slotrec.paddlerec.fingerprints import STOCK
-from slotrec.paddlerec.models import fingerprint
+from slotrec.paddlerec.fingerprints import STOCK, fingerprint
+
+CORPUS = PROJECT.parent / "shared" / "corpus"
+EXPECTED = json.loads((CORPUS / "expected.json").read_text()) if CORPUS.is_dir() else {}
+LACKING = {
+    "v1/contentunderstanding/textcnn_pretrain": "senta_data",
+    "v1/demo/movie_recommand": "has no rows|online_user",
+    "v1/recall/fasttext": "word_count_dict.txt|word_ngrams_id.txt",
+}
+CONFIGS = [*EXPECTED, *sorted(str(path.relative_to(CORPUS)) for path in CORPUS.glob("v2/*/*/config.yaml"))]
+
+
+def laid_out(name, shared):
+    """The config's path from the folder that it is run in, with a checkout's Python files beside it if it has a reader."""
+    version, family, model = name.split("/")[:3]
+    needs_code = version == "v2" or EXPECTED[name]["needs_custom_reader"]
+    checkout = os.environ.get(variable := f"PADDLEREC_{version.upper()}")
+    if needs_code and not checkout:
+        pytest.skip(f"{variable} does not name a checkout of PaddleRec, which has the reader")
+    folder = Path("models", family, model)
+    shutil.copytree(shared / "corpus" / version / family / model, folder, copy_function=shutil.copyfile)
+    for inner in (folder, *folder.rglob("*")):
+        inner.chmod(0o755)
+    if family == "rank" and version == "v1":
+        folder.with_name("dataset").symlink_to(shared / "corpus/v1/rank/dataset")
+    for file in Path(checkout, folder).rglob("*.py") if checkout else ():
+        write(file.relative_to(checkout), file.read_bytes())
+    if family == "demo":
+        os.chdir(folder)
+        return "/".join(name.split("/")[3:])
+    return folder / "config.yaml"
 
 
 @fault(3)
-@pytest.mark.parametrize("model", ["dnn", "deepfm", "fm", "logistic_regression"])
-def test_a_rank_config_runs_with_the_originals_row_counts(model, shared, caplog):
-    Path("models").symlink_to(shared / "corpus/v1")
-    expected = json.loads((shared / "corpus/expected.json").read_text())[f"v1/rank/{model}/config.yaml"]
-    passes = slotrec.run(f"models/rank/{model}/config.yaml")
-    assert list(dict.fromkeys(result.runner for result in passes)) == expected["mode"]
-    assert all(result.rows == expected["datasets"][result.dataset]["samples"] for result in passes)
-    assert f"is PaddleRec's {model}" in caplog.text
-    assert ('"dense_var" never occurs' in caplog.text and '"dense_feature"' in caplog.text) == (model == "dnn")
-    assert "unknown key" not in caplog.text
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_config_runs_with_the_originals_row_counts_or_says_what_is_missing(name, shared, caplog):
+    config = laid_out(name, shared)
+    if lacking := LACKING.get("/".join(name.split("/")[:3])):
+        with pytest.raises(slotrec.SlotrecError, match=lacking) as caught:
+            slotrec.run(config)
+        assert caught.value.exit_code == 2
+        return
+    passes = slotrec.run(config)
+    assert "using the built-in model" in caplog.text and "unknown key" not in caplog.text
+    assert all(result.rows and not result.skipped_rows for result in passes)
+    if expected := EXPECTED.get(name):
+        assert list(dict.fromkeys(result.runner for result in passes)) == expected["mode"]
+        for result in passes:
+            counts = expected["datasets"][result.dataset]
+            assert result.rows == (counts["samples"] or pytest.approx(counts["samples_random"][0], rel=0.1))
+        assert ('"dense_var" never occurs' in caplog.text) == (name.split("/")[2] in ("dnn", "fibinet"))
 
 
 def test_the_structure_of_every_config_is_accepted(shared):

@@ -1,19 +1,25 @@
 """What a phase's `model` means: a built-in name, a Python file, or the path of a PaddleRec model."""
 
 import hashlib
+import json
 import logging
 import os
 import shlex
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 
 from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job, Phase
 from slotrec.core import ConfigError
-from slotrec.core.wording import listing, printable, quote, suggest
+from slotrec.core.wording import printable, quote, suggest
+from slotrec.core.zoo import built_in_name
 from slotrec.models.catalog import BUILT_IN, load_model_file
-from slotrec.paddlerec.models import changed_file, is_paddle_code, namesake, stock_model
+from slotrec.paddlerec.fingerprints import is_paddle_code
+from slotrec.paddlerec.models import changed_file, stock_model
+from slotrec.paddlerec.zoo import namesake
 from slotrec.training import ModelChoice
+from slotrec.training.feeds import files_of
 
 log = logging.getLogger("slotrec")
 
@@ -36,8 +42,8 @@ def model_chooser(job: Job) -> Callable[[Phase], ModelChoice]:
 
 def _choose(job: Job, phase: Phase) -> ModelChoice:
     key, name = ("phase", phase.name, "model"), phase.model.strip().lower()
-    if name in BUILT_IN:
-        return ModelChoice(name, BUILT_IN[name])
+    if built_in := built_in_name(name):
+        return ModelChoice(built_in, BUILT_IN[built_in])
     if not name.endswith(".py"):
         problem = f"{quote(phase.model)} is neither a built-in model nor a .py file."
         raise job.places.error(key, f"{problem}\n{suggest(Path(name).name, BUILT_IN)}")
@@ -46,10 +52,12 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
     if path and not is_paddle_code(path):
         return _own(path)
     place = job.places.of(*key)
-    if choice := stock_model(path or written):
+    if choice := stock_model(path or written, given := job.config.hyper_parameters.model_extra or {}):
         if changed := changed_file(path or written, choice.name):
             keys = [f"phase.{name}.model={choice.name}" for name in job.config.phase]
-            keys += ["hyper_parameters.share_ids=true", f"hyper_parameters.loss_reduction={choice.loss_reduction}"]
+            own = {field.name for field in fields(choice.model.Config)} - set(given)
+            keys += [f"hyper_parameters.{k}={json.dumps(v)}" for k, v in choice.defaults.items() if k in own]
+            keys += [f"hyper_parameters.loss_reduction={choice.loss_reduction}"]
             options = printable(shlex.join(part for each in keys for part in ("-o", each)))
             raise job.places.error(
                 key,
@@ -60,12 +68,15 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
         notice = "%s: %s is PaddleRec's %s: using the built-in model of that name."
         log.warning(notice, place, printable(str(written)), choice.name)
         return choice
-    advice = (
-        f"Name a file with a slotrec Model (docs/migrating.md ports one), or a built-in model: {listing(BUILT_IN)}."
-    )
-    if name_there := namesake(path or written):
+    advice = "Name a file with a slotrec Model (docs/migrating.md ports one), or one that `slotrec models` lists."
+    if namesake(path or written):
+        dataset = job.config.dataset[phase.dataset_name]
+        empty = (
+            "" if any(file.size for file in files_of(job, dataset)) else f" Dataset {quote(dataset.name)} has no rows."
+        )
         raise NotBuiltInError(
-            f"{place}: PaddleRec's model {quote(name_there)} is not built into this version.\n{advice}"
+            f"{place}: the two models of PaddleRec's movie demo are not built in.{empty}\n"
+            f"examples/movies does the same with two_tower and deepfm. {advice}"
         )
     problem = "is Paddle code, which slotrec cannot run" if path else "does not exist"
     raise job.places.error(key, f"the model file {printable(str((path or written).absolute()))} {problem}.\n{advice}")

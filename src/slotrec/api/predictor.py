@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from slotrec.api.frames import to_arrow
 from slotrec.api.models import stored_model
 from slotrec.checkpoint import BEST, Checkpoint
 from slotrec.config import Overrides
-from slotrec.core import CheckpointError, ConfigError, Pass, SlotrecError
+from slotrec.core import CheckpointError, ConfigError, DataError, Pass, SlotrecError
 from slotrec.core.remote import as_path
 from slotrec.core.wording import printable
 from slotrec.data import DataFile, list_files
@@ -48,6 +49,29 @@ class Predictor:
         values = np.concatenate([np.empty((0, len(self.columns)), np.float32), *(part.values for part in parts)])
         return values if self.columns[1:] else values[:, 0]
 
+    def recommend(self, data: Any, top: int = 10) -> Any:
+        """An Arrow table of the best items for each user or row of a file, a table, or a list of lines."""
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        from slotrec.training.recommendation import recommend
+
+        with tempfile.TemporaryDirectory(prefix="slotrec-recommend-") as folder:
+            path = Path(folder, "the data")
+            if isinstance(data, str | os.PathLike):
+                path = data  # type: ignore[assignment]
+            elif isinstance(data, list) and all(isinstance(line, str) for line in data):
+                if not all(line.strip() for line in data):
+                    raise DataError("a line is blank, and would get no row. Leave it out.")
+                path.write_text("".join(" ".join(line.splitlines()) + "\n" for line in data), encoding="utf-8")
+            else:
+                pyarrow.parquet.write_table(to_arrow(data), path)
+            with _without_folder(folder):
+                files = list_files([os.fspath(path)], "recommend")
+                names, parts = recommend(self._scorer, files, Dialect(header=None), top)
+                tables = [pa.table({**part.kept, "score": part.values[:, 0]}) for part in parts]
+        return pa.concat_tables(tables) if tables else pa.table({name: [] for name in (*names, "score")})
+
     def save(self, path: PathLike) -> None:
         """Copy its checkpoint to a new folder, which `slotrec.load` and `slotrec predict` take."""
         source, target = self._scorer.checkpoint.path, Path(path)
@@ -71,7 +95,7 @@ class Predictor:
         from slotrec.data.sheets.chunk import Chunk, flat_columns
         from slotrec.data.sheets.splits import places_of
 
-        table, layout = to_arrow(data), self._scorer.layout(Dialect(header=None))
+        table, layout = to_arrow(data), self._scorer.layout(Dialect(header=None), self._scorer.network.model.optional)
         if not layout.table:
             raise ConfigError(
                 "this model was trained on slots, and not on a table. Give predict the path of a file like those."
@@ -88,6 +112,16 @@ class Predictor:
         return self._scorer.predict_chunks(
             ((file, partial(load, at)) for at in range(0, table.num_rows, BLOCK_ROWS)), layout
         )
+
+
+@contextmanager
+def _without_folder(folder: PathLike) -> Iterator[None]:
+    """Errors name a temporary file as if it lay nowhere."""
+    try:
+        yield
+    except SlotrecError as error:
+        error.args = (str(error).replace(f"{os.fspath(folder)}{os.sep}", ""),)
+        raise
 
 
 def load(path: PathLike, *, model: PathLike | None = None) -> Predictor:
@@ -129,14 +163,13 @@ def fit(
             labels=labels,
             model=model, positive=None if positive is None else str(positive), threshold=threshold,
         )  # fmt: skip
-        (config := folder / "job.yaml").write_text(draft(wishes, folder), encoding="utf-8")
-        passes = api.run(config, overrides)
+        with _without_folder(folder):
+            (config := folder / "job.yaml").write_text(draft(wishes, folder), encoding="utf-8")
+            passes = api.run(config, overrides)
         saved = api.load(config, overrides).config.runner["train"].save_checkpoint_path
         predictor = Predictor(saved or "", model if model and model.endswith(".py") else None)
-    except BaseException as error:
+    except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
-        if isinstance(error, SlotrecError):
-            error.args = (str(error).replace(f"{folder}{os.sep}", ""),)
         raise
     for name in ("the table", "the test table"):
         (folder / name).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(records.app, name="records")
-for command in (tables.init, tables.predict, tables.report, master):
+for command in (tables.init, tables.predict, tables.recommend, tables.report, master):
     app.command()(command)
 
 Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]
@@ -124,11 +124,11 @@ def check(
 
 
 @app.command()
-def models() -> None:
-    """List the built-in models and their hyper_parameters."""
+def models(name: Annotated[str | None, typer.Argument(help="One model, or a family.")] = None) -> None:
+    """List the built-in models. With a name, show its hyper_parameters too."""
     from slotrec.cli.models import print_models
 
-    print_models()
+    print_models(name)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`slotrec init`, `predict` and `report`."""
+"""`slotrec init`, `predict`, `recommend` and `report`."""
 
 import logging
 import os
@@ -72,12 +72,7 @@ def predict(
     """Write a prediction for each row, in order: as CSV to standard output, or to a file."""
     dialect = _dialect(header, delimiter, decimal, encoding, quoting)
     kept = list(dict.fromkeys(name.strip() for names in keep or () for name in names.split(",") if name.strip()))
-    if out:
-        _spare(out, data)
-        if out.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".parquet", ".pq"):
-            raise ConfigError(
-                f"--out {printable(str(out))}: predictions are not written so. Name a *.csv, *.tsv or *.parquet file."
-            )
+    _check_out(out, data)
     from slotrec.api.models import stored_model
     from slotrec.api.predictions import write_predictions
     from slotrec.api.predictor import chosen_checkpoint
@@ -90,6 +85,41 @@ def predict(
         raise ConfigError(f"--keep: {quote(twice[0])} is the name of a prediction. Rename that column.")
     rows = write_predictions(scorer.predict_files(files, dialect, kept), kept, scorer.names, out)
     log.info("Predicted %s with %s.", count(rows, "row"), chosen)
+
+
+def recommend(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="One, or a folder of them.")],
+    data: Data,
+    top: Annotated[int, typer.Option(min=1, metavar="K", help="Items for each.")] = 10,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="*.csv, *.tsv or *.parquet.")] = None,
+    header: Header = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    quoting: Quoting = True,
+) -> None:
+    """Write the best items for each user of a log, or the best classes for each text."""
+    dialect = _dialect(header, delimiter, decimal, encoding, quoting)
+    _check_out(out, data)
+    from slotrec.api.models import stored_model
+    from slotrec.api.predictions import write_predictions
+    from slotrec.api.predictor import chosen_checkpoint
+    from slotrec.data import list_files
+    from slotrec.training import recommendation
+    from slotrec.training.prediction import Scorer
+
+    files, chosen = list_files([data], "recommend"), chosen_checkpoint(checkpoint)
+    names, parts = recommendation.recommend(Scorer(chosen, stored_model(chosen, None)), files, dialect, top)
+    log.info("Chose %s with %s.", count(write_predictions(parts, names, ["score"], out), "item"), chosen)
+
+
+def _check_out(out: Path | None, data: str) -> None:
+    if out:
+        _spare(out, data)
+        if out.suffix.lower() not in ("", ".csv", ".tsv", ".txt", ".parquet", ".pq"):
+            raise ConfigError(
+                f"--out {printable(str(out))}: predictions are not written so. Name a *.csv, *.tsv or *.parquet file."
+            )
 
 
 def report(

@@ -12,6 +12,7 @@ from slotrec.cluster.server import Terms
 from slotrec.cluster.shipping import Parcel
 from slotrec.cluster.wire import Address
 from slotrec.config import Dataset, Job, Phase, Runner
+from slotrec.core import Vocabulary
 from slotrec.data import DataFile, Layout, Order, Tally
 from slotrec.data.lots import Lot
 from slotrec.data.samples import Converter
@@ -74,6 +75,7 @@ class Stretch:
 
     terms: Terms
     blueprint: dict[str, Any]
+    vocabulary: Vocabulary | None
     data: Data
     order: Order
     lots: dict[int, Lot]

@@ -127,6 +127,7 @@ class Supervision:
         files = tuple(replace(file, path=file.path.absolute()) for file in source.files)
         return Stretch(
             terms=terms, blueprint=network.blueprint.to_json(), order=plan.order, compute=plan.compute,
+            vocabulary=network.blueprint.vocabulary,
             data=Data(source.name, files, source.layout, source.cache, source.converter is not None,
                       source.batch_size, source.max_bad_rows),
             lots={task: state.lots[number] for task, number in enumerate(self._lots) if number in state.lots},

@@ -58,7 +58,7 @@ class Worker:
         if self._runner.strategy == "collective":
             self._server = self._resources.enter_context(closing(Served(host, setup.token, TableServer)))
             self._group = self._resources.enter_context(closing(Group(host)))
-        if any(dataset.features for dataset in job.datasets):
+        if any(dataset.features or dataset.log for dataset in job.datasets):
             import slotrec.data.sheets  # noqa: F401 (for its kernels)
         load_kernels()
         computes = {phase.name: self._compute(phase) for phase in phases}
@@ -90,7 +90,9 @@ class Worker:
         outcome = self._outcome = Outcome()
         leases = Leases(self._link("the master", stretch.master).call)
         work = _Work(stretch, self._rank, leases, exchange, outcome, self._runner.print_interval)
-        stepper = Stepper(network, compute, terms.training, terms.summed_loss, exchange)
+        stepper = Stepper(
+            network, compute, terms.training, terms.summed_loss, exchange, stretch.data.layout.scoring.judged
+        )
         step_through(
             work.lots(), self._source(stretch.data), stepper, stretch.order, outcome.time,
             rate_scale=stretch.rate_scale, stepped=work.stepped, ended=work.ended, after_step=lambda seconds: None,
@@ -120,7 +122,9 @@ class Worker:
     def _network(self, stretch: Stretch, compute: Compute) -> Network:
         """Its tables stay empty, or for `geo` hold copies."""
         if (phase := stretch.terms.phase) not in self._networks:
-            blueprint = Blueprint.from_json(stretch.blueprint, self._choices[phase])
+            blueprint = replace(
+                Blueprint.from_json(stretch.blueprint, self._choices[phase]), vocabulary=stretch.vocabulary
+            )
             rules, limits = settings_of(self._job, self._runner)
             self._networks[phase] = Network(blueprint, rules, self._job.config.seed, compute.device, limits)
         network = self._networks[phase]

@@ -1,6 +1,8 @@
 """Checking that what a dataset says of its columns holds together."""
 
+from slotrec.config.features import is_by_group
 from slotrec.config.job import Dataset, Job
+from slotrec.config.logs import KINDS
 from slotrec.core.wording import folded, quote, suggest
 
 TABLE_FORMATS = ("csv", "tsv", "parquet", "jsonl")
@@ -12,8 +14,13 @@ def check_columns(job: Job, dataset: Dataset) -> None:
         raise job.places.error(("dataset", dataset.name, *key), problem)
 
     features = dataset.features
-    if "gauc" in dataset.metrics and not dataset.group:
-        refuse("gauc needs to know whose rows belong together. Add group: COLUMN.", "metrics")
+    if not dataset.group and (name := next(filter(is_by_group, dataset.metrics), None)):
+        recall = " A model that chooses among items has recall_k instead." * ("@" in name)
+        refuse(f"{name} needs to know whose rows belong together. Add group: COLUMN.{recall}", "metrics")
+    if kinds := [kind for kind in KINDS if getattr(dataset, kind)]:
+        for key in (*kinds[1:], *_NOT_FOR_TABLES, "features", "weight", "label"):
+            if getattr(dataset, key):
+                refuse(f"a dataset with {kinds[0]} makes its own slots, and has no use for {key}. Remove one.", key)
     if not features:
         if dataset.sparse_slots and (dataset.weight or dataset.label_rules):
             refuse(

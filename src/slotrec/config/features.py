@@ -1,26 +1,41 @@
 """How a table's columns are declared. docs/features.md says what each key means."""
 
 import codecs
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from slotrec.config.section import Listed, Lower, NoBool, Positive, Section, Text, Texts
-from slotrec.core.wording import listing, quote
+from slotrec.core.wording import listing, quote, suggest
 
 MOST_FEATURES = 4096
 TimePart = Literal["minute", "hour", "weekday", "day", "month", "year"]
+_METRICS = (
+    "auc", "logloss", "predicted_ctr", "actual_ctr", "gauc", "pr_auc", "normalized_entropy", "mae", "rmse", "copc",
+    "bucket_error", "accuracy", "precision", "recall", "f1", "pos_neg_ratio", "hr@10", "recall@10", "ndcg@10",
+    "mrr", "map",
+)  # fmt: skip
 _BAG = ("column", "min_count", "shares", "length", "pooling")
 _KEYS_OF = {
     "categorical": ("column", "min_count", "shares"),
     "multi": (*_BAG, "separator"),
     "sequence": (*_BAG, "separator"),
-    "text": _BAG,
+    "text": (*_BAG, "ngrams"),
     "numeric": ("column", "log", "standardize", "buckets", "missing_flag"),
     "vector": ("column", "length", "separator"),
     "time": ("column", "parts", "format"),
     "cross": ("of", "min_count"),
 }
+
+
+def _rising(sizes: tuple[int, int]) -> tuple[int, int]:
+    if not sizes[0] <= sizes[1] <= 10:
+        raise ValueError("must be the fewest and the most letters, up to 10, as in [3, 6]")
+    return sizes
+
+
+Ngrams = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
 
 
 class Feature(Section):
@@ -31,6 +46,7 @@ class Feature(Section):
     separator: Annotated[str, Field(min_length=1)] = "|"
     length: Annotated[Positive, Field(le=1 << 16)] | None = None
     pooling: Annotated[Literal["sum", "mean"], Lower] = "sum"
+    ngrams: Ngrams | None = None
     log: bool = False
     standardize: bool = True
     buckets: Annotated[Positive, Field(ge=2, le=4096)] | None = None
@@ -112,15 +128,19 @@ def _encoding(name: str | None) -> str | None:
     return name
 
 
+def is_by_group(metric: str) -> bool:
+    return bool(re.fullmatch(r"gauc|pos_neg_ratio|ndcg|mrr|map|(recall|hr|ndcg|mrr|map)@[1-9][0-9]{0,5}", metric))
+
+
+def _metric(name: str) -> str:
+    if name not in _METRICS and not is_by_group(name):
+        raise ValueError(f"is {quote(name)}, which is no metric.\n{suggest(name, _METRICS)}")
+    return name
+
+
 Features = Annotated[dict[str, Annotated[Feature, BeforeValidator(_feature)]], Field(max_length=MOST_FEATURES)]
 LabelRules = Annotated[dict[str, LabelRule], BeforeValidator(_rules)]
 Delimiter = Annotated[str | None, BeforeValidator(_delimiter)]
 Decimal = Literal[".", ","] | None
 Encoding = Annotated[str | None, AfterValidator(_encoding)]
-MetricName = Annotated[
-    Literal[
-        "auc", "logloss", "predicted_ctr", "actual_ctr", "gauc", "pr_auc", "normalized_entropy", "mae", "rmse", "copc",
-        "bucket_error", "accuracy", "precision", "recall", "f1",
-    ],
-    Lower,
-]  # fmt: skip
+MetricName = Annotated[str, AfterValidator(_metric), Lower]

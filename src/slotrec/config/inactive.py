@@ -17,10 +17,6 @@ def inactive_notices(job: Job) -> Iterator[str]:
             if runner.trains and phase.gradient_scale_strategy:
                 place = where("phase", phase.name, "gradient_scale_strategy")
                 yield f"{place}: gradient_scale_strategy has no effect: threads share one batch. See loss_reduction."
-    optimizer = job.config.hyper_parameters.optimizer
-    if optimizer.decay_steps is not None or optimizer.decay_rate is not None:
-        place = where("hyper_parameters", "optimizer", "decay_steps")
-        yield f"{place}: decay_steps and decay_rate are not supported in this version. See validation.decay_factor."
 
 
 def _inactive_runner_keys(runner: Runner) -> Iterator[tuple[str, str]]:

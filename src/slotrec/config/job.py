@@ -11,6 +11,7 @@ from pydantic import Field, PlainValidator, model_validator
 from slotrec.config import slots
 from slotrec.config.document import Key, Places
 from slotrec.config.features import Decimal, Delimiter, Encoding, Features, LabelRules, MetricName
+from slotrec.config.logs import KINDS, Interactions, Lines, Sessions
 from slotrec.config.overrides import NAMED_LISTS
 from slotrec.config.section import (
     Count,
@@ -73,6 +74,17 @@ class Dataset(Section):
     decimal: Decimal = None
     encoding: Encoding = None
     quoting: bool = True
+    # Of logs and text.
+    interactions: Interactions | None = None
+    sessions: Sessions | None = None
+    text: Lines | None = None
+
+    @property
+    def log(self) -> dict[str, Any] | None:
+        """Those of its keys that make rows of a log or of text, if it has any."""
+        if not (kinds := {kind for kind in KINDS if getattr(self, kind)}):
+            return None
+        return self.model_dump(mode="json", include={*kinds, "header", "missing_values"})
 
 
 class Phase(Section):
@@ -94,8 +106,8 @@ class Optimizer(Section):
     l1: Rate = 0.0
     l2: Rate = 0.0
     strategy: Any = None
-    decay_steps: Any = None
-    decay_rate: Any = None
+    decay_steps: Positive = 1
+    decay_rate: Annotated[Rate, Field(gt=0, le=1)] = 1.0
 
     @property
     def rate(self) -> float:

@@ -1,6 +1,7 @@
 """Putting a config's keys in order: entries by name, letter case, keys that are empty or unknown."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
@@ -19,9 +20,12 @@ from slotrec.config.job import (
     TableLimits,
     Validation,
 )
+from slotrec.config.logs import KINDS
 from slotrec.config.section import Section
 from slotrec.config.validation import build_options, report_unknown
 from slotrec.core.wording import nearest, quote
+
+log = logging.getLogger("slotrec")
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ _ENTRIES: dict[str, type[Section]] = {"dataset": Dataset, "phase": Phase, "runne
 _CHILDREN: dict[type[Section], dict[str, type[Section]]] = {
     Config: {"hyper_parameters": HyperParameters},
     HyperParameters: {"optimizer": Optimizer, "sparse_optimizer": Optimizer, "table_limits": TableLimits},
+    Dataset: KINDS,
     Runner: {"validation": Validation, "periods": Periods},
 }
 _HOMES: dict[str, type[Section]] = {
@@ -47,7 +52,11 @@ _READER_KEYS = {"word_count_dict_path", "word_id_dict_path", "word_ngrams_path"}
 # What PaddleRec configs state and slotrec finds out by itself.
 _IMPLIED_KEYS = (
     "sparse_feature_number", "sparse_inputs_slots", "dense_input_dim", "is_sparse", "distributed_embedding",
-    "sparse_feature_dim", "use_DataLoader",
+    "sparse_feature_dim", "use_DataLoader", "feature_size", "gate_num", "tower_nums", "task_num", "d_model",
+    "item_count", "cat_count", "position_count", "user_count", "num_users", "num_items", "user_vocab", "item_vocab",
+    "vocab_size", "vocab_text_size", "vocab_tag_size", "dict_dim", "class_dim", "output_size", "trigram_d",
+    "watch_vec_size", "search_vec_size", "other_feat_size", "item_len", "cat_feat_num", "input_emb_size", "node_nums",
+    "leaf_node_nums", "max_layers", "layer_node_num_list", "tree", "emb_path", "corpus_size",
 )  # fmt: skip
 
 
@@ -64,6 +73,8 @@ def tidy_keys(tree: dict[str, Any], places: Places) -> None:
         _report_unknown_keys(key, node, kind, places)
         for name in [name for name in _keys(kind) if node.get(name, ...) is None and name != "padding"]:
             del node[name]  # a key with nothing after it takes its default
+            if kind is Dataset and name in KINDS:
+                node[name] = {}
 
 
 def _keys(kind: type[Section]) -> list[str]:
@@ -143,7 +154,7 @@ def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], pl
             (*key, name),
             known,
             places,
-            strict=kind in (Optimizer, Validation, Periods, TableLimits, Feature, LabelRule),
+            strict=kind in (Optimizer, Validation, Periods, TableLimits, Feature, LabelRule, *KINDS.values()),
             hint=_home_of(name),
         )
 
@@ -159,11 +170,20 @@ def _home_of(name: str) -> str:
 
 
 def model_options(job: Job, kind: type[T], defaults: Mapping[str, Any]) -> T:
-    """A model's config dataclass from `hyper_parameters` over `defaults`."""
+    """A model's config dataclass from `hyper_parameters` over `defaults`. Its ALIASES are PaddleRec's keys."""
     names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     written = job.config.hyper_parameters.model_extra or {}
     keys = {key: key if key in names else key.lower() for key in written}
     given = {keys[key]: value for key, value in written.items() if keys[key] in names}
+    for key, value in written.items():
+        if name := getattr(kind, "ALIASES", {}).get(key) or getattr(kind, "ALIASES", {}).get(key.lower()):
+            other = job.places.of("hyper_parameters", name)
+            if name in given and other.startswith("-o "):
+                continue
+            if given.get(name, value) != value:
+                log.warning("%s: %s has no effect, as %s means the same.", other, name, quote(key))
+            given[name] = value
+            _move_places(job.places, {("hyper_parameters", key): ("hyper_parameters", name)}, 2)
     values = {name: value for name, value in defaults.items() if name in names} | given
     return build_options(kind, values, job.places, ("hyper_parameters",))
 

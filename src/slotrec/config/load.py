@@ -13,6 +13,7 @@ from slotrec.config.document import Key, Places, dotted, parse, read_text
 from slotrec.config.inactive import inactive_notices
 from slotrec.config.job import Config, Job
 from slotrec.config.keys import name_entries, tidy_keys
+from slotrec.config.logs import KINDS
 from slotrec.config.overrides import Overrides, Pairs, apply_override, parse_overrides, plain
 from slotrec.config.validation import build_options
 from slotrec.core.remote import is_url
@@ -21,6 +22,7 @@ from slotrec.core.wording import printable, quote, suggest
 log = logging.getLogger("slotrec")
 
 _SCORING = ("group", "segments", "metrics")
+_OWN_ROWS = ("part", "span", "stride", "earlier_path")
 _PATH_KEY = re.compile(r".*_path|model|data_converter|trainer_class|file")
 
 
@@ -111,7 +113,12 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
         own = [
             key for key in ("sparse_slots", "dense_slots", "data_converter", "outputs", "features") if dataset.get(key)
         ]
-        if not own and first.get("features"):  # how a table is saved is each file's own matter
+        kind = next((kind for kind in KINDS if isinstance(first.get(kind), dict)), None)
+        if kind and not own and not any(other in dataset for other in KINDS if other != kind):
+            _inherit_log(first, dataset, kind)
+        elif any(kind in dataset for kind in KINDS):
+            continue
+        elif not own and first.get("features"):  # how a table is saved is each file's own matter
             inherited = ["features", "label", "weight", "min_count", "missing_values", "header", "hash_ids", *_SCORING]
             dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
         elif not (own or dataset.get("format")):
@@ -140,6 +147,16 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
         if str(runner.get("device")).strip().lower() == "gpu" and several > 1:
             runner.setdefault("fleet_mode", "collective")
             runner.setdefault("worker_num", several)
+
+
+def _inherit_log(first: dict[str, Any], dataset: dict[str, Any], kind: str) -> None:
+    """But for the keys that choose its rows. In the same files, they are also saved alike."""
+    if isinstance(own := dataset.get(kind, {}), dict):
+        dataset[kind] = {key: value for key, value in first[kind].items() if key not in _OWN_ROWS} | own
+    inherited = ["header", "missing_values", *_SCORING]
+    if "data_path" not in dataset:
+        inherited += ["data_path", "format", "delimiter", "decimal", "encoding", "quoting", "max_bad_rows"]
+    dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
 
 
 def _check_references(job: Job) -> None:
@@ -176,6 +193,9 @@ def _check_references(job: Job) -> None:
             problem = "periods is for a train runner with a save_checkpoint_path and no validation."
             raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")
         for phase in job.phases_of(runner) if runner.periods else ():
+            if config.dataset[phase.dataset_name].log:
+                problem = "a log or a text is read as a whole, so it cannot serve periods. Write its rows as a table."
+                raise job.places.error((*key, "periods"), problem)
             if config.dataset[phase.dataset_name].stateful_reader:
                 problem = "a reader's state lasts for one pass, so it cannot serve periods. Hash its ids instead."
                 raise job.places.error(("dataset", phase.dataset_name, "stateful_reader"), problem)

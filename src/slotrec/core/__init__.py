@@ -4,11 +4,13 @@ from slotrec.core.batch import Bags, Batch, Ragged
 from slotrec.core.errors import CheckpointError, ConfigError, DataError, Interrupted, SlotrecError, TrainingError
 from slotrec.core.passes import Pass
 from slotrec.core.schema import DenseSlot, Schema, TableSpec, Unpooled
+from slotrec.core.vocabulary import Choices, Vocabulary
 
 __all__ = [
     "Bags",
     "Batch",
     "CheckpointError",
+    "Choices",
     "ConfigError",
     "DataError",
     "DenseSlot",
@@ -20,4 +22,5 @@ __all__ = [
     "TableSpec",
     "TrainingError",
     "Unpooled",
+    "Vocabulary",
 ]

@@ -35,6 +35,10 @@ class Ragged:
         return cls(array.ravel(), np.arange(len(array) + 1, dtype=np.int64) * length)
 
     @classmethod
+    def from_lengths(cls, values: NDArray[np.int64], lengths: ArrayLike) -> Self:
+        return cls(values, np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)]))
+
+    @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
         offsets = np.zeros(sum(len(part) for part in parts) + 1, np.int64)
         bag = 0
@@ -58,8 +62,14 @@ class Ragged:
         return np.ones(self.values.size, np.float32) if self.weights is None else self.weights
 
     def take(self, bags: NDArray[np.int64]) -> Self:
-        starts = self.offsets[bags]
-        lengths = self.offsets[bags + 1] - starts
+        return self.runs(self.offsets[bags], self.offsets[bags + 1])
+
+    def firsts(self, default: int = 0) -> NDArray[np.int64]:
+        return np.where(self.lengths > 0, np.append(self.values, 0)[self.offsets[:-1]], default)
+
+    def runs(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> Self:
+        """A bag for each run of `values`."""
+        lengths = stops - starts
         offsets = np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths)])
         picks = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return type(self)(self.values[picks], offsets, None if self.weights is None else self.weights[picks])
@@ -70,6 +80,7 @@ class Batch:
     """ids: one bag for each row and sparse slot, row by row. dense: [rows, width]. labels: [rows, labels].
 
     notes: what else is known of each row and is no input, such as its WEIGHT and its GROUP.
+    candidates: rows of items that belong to the whole batch. Tables look up those of their slots that it has.
     """
 
     schema: Schema
@@ -77,6 +88,14 @@ class Batch:
     dense: NDArray[np.float32]
     labels: NDArray[np.float32]
     notes: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    candidates: "Batch | None" = None
+
+    @classmethod
+    def of_slots(cls, slots: Mapping[str, Ragged]) -> Self:
+        bags = Ragged.concat(list(slots.values()))
+        order = np.arange(len(bags)).reshape(len(slots), -1).T
+        nothing = np.empty((len(order), 0), np.float32)
+        return cls(Schema(tuple(slots)), bags.take(order.ravel()), nothing, nothing)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -109,6 +128,18 @@ class Batch:
     def slot(self, name: str) -> Ragged:
         """One sparse slot's ids, a bag a row."""
         return self.ids.take(np.arange(len(self)) * len(self.schema.sparse) + self.slot_number(name))
+
+    def take(self, rows: NDArray[np.int64], slots: Sequence[str] | None = None) -> Self:
+        """Some rows; with `slots`, only those inputs and no labels."""
+        schema = self.schema if slots is None else replace(self.schema.only(slots), labels=(), real=(), shared=())
+        numbers = np.array([self.slot_number(name) for name in schema.sparse], np.int64)
+        ids = self.ids.take((rows[:, None] * len(self.schema.sparse) + numbers).ravel())
+        spans = [self.schema.dense_columns[slot.name] for slot in schema.dense]
+        dense = self.dense[
+            np.ix_(rows, np.array([c for span in spans for c in range(span.start, span.stop)], np.int64))
+        ]
+        notes = {name: own[rows] for name, own in self.notes.items() if slots is None}
+        return type(self)(schema, ids, dense, self.labels[rows, : len(schema.labels)], notes)
 
     def with_slot(self, name: str, ids: Ragged) -> Self:
         """This batch with one more sparse slot, such as sampled negatives."""

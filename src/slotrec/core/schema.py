@@ -1,7 +1,8 @@
 """What a row holds (`Schema`) and how a model wants its ids looked up (`TableSpec`)."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from slotrec.core.errors import ConfigError
@@ -43,6 +44,15 @@ class Schema:
             columns[slot.name] = slice(start, start + slot.width)
             start += slot.width
         return columns
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (*self.sparse, *(slot.name for slot in self.dense))
+
+    def only(self, names: Collection[str]) -> Self:
+        """Without the other inputs."""
+        sparse = tuple(slot for slot in self.sparse if slot in names)
+        return replace(self, sparse=sparse, dense=tuple(slot for slot in self.dense if slot.name in names))
 
     def to_json(self) -> dict[str, Any]:
         dense = [[slot.name, list(slot.shape)] for slot in self.dense]

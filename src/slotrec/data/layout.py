@@ -39,11 +39,15 @@ class Holdout:
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
-    """The metrics that a dataset asks for beside the model's, and the columns or slots that they go by."""
+    """The metrics that a dataset asks for beside the model's, and the columns or slots that they go by.
+
+    judged: false if its rows lack the labels, and are only given predictions.
+    """
 
     metrics: tuple[str, ...] = ()
     group: str | None = None
     segments: tuple[str, ...] = ()
+    judged: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

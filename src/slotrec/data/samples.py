@@ -1,8 +1,7 @@
 """What a reader or a command makes of some lines, by position."""
 
 import functools
-from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
@@ -100,27 +99,35 @@ class Samples:
         return self.columns[0].lengths.size if self.columns else 0
 
 
-class Converter(ABC):
+class Converter:
     """A program that makes samples of a dataset's files. Several threads may call it at once.
 
     name: for messages.
     whole: it takes all the files at once, through `stream`; otherwise runs of lines, through `convert`.
     batches: each `Samples` of its stream is a batch, which is never shuffled or cut.
+    outputs: the slots that it fills, if it declares them. labels: those that are labels, if it knows.
+    named: the names of its outputs bind, and not their positions.
     """
 
     name: str
-    whole = batches = False
+    outputs: Outputs = ()
+    labels: tuple[str, ...] = ()
+    whole = batches = named = False
     split_bytes = SPLIT_BYTES
 
     def __init__(self) -> None:
         self._busy = Busy()
 
-    @abstractmethod
     def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
         """`outputs` are the names that its outputs will be given, if they are known yet."""
+        raise NotImplementedError
 
     def stream(self, files: Sequence[DataFile], seed: Seed) -> Generator[Samples]:
         raise NotImplementedError
+
+    def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:
+        """Arrow arrays of the texts that a slot's ids are made of, if it knows them."""
+        return iter(())
 
     def begin(self) -> None:
         """A pass begins."""

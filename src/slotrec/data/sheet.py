@@ -1,7 +1,9 @@
 """How a table's file is saved: what a user may say of that, and what a look at the file finds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
+
+from slotrec.config import Dataset
 
 BLOCK_ROWS = 8192  # of every format, so that the same rows make the same batches
 
@@ -16,6 +18,10 @@ class Dialect:
     decimal: str | None = None
     encoding: str | None = None
     quoting: bool = True
+
+
+def dialect_of(dataset: Dataset) -> Dialect:
+    return Dialect(**dataset.model_dump(include={field.name for field in fields(Dialect)}))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

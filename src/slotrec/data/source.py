@@ -1,5 +1,6 @@
 """A dataset as a stream of batches that can be resumed after any one of them."""
 
+import copy
 import hashlib
 import logging
 import time
@@ -35,7 +36,7 @@ UNSTEADY = (
     "its reader or command gave other rows, or another order, for the same input.\n"
     "See that they follow from the input and the seed alone, and leave shuffling to shuffle_buffer."
 )
-_BAD_LINES_SHOWN = 3
+BAD_LINES_SHOWN = 3
 _SPLIT_ORDER, _WINDOW_ORDER = range(2)
 
 
@@ -133,6 +134,12 @@ class Source:
             max_bad_rows=self.max_bad_rows,
             converter=self.converter,
         )
+
+    def quietly(self) -> "Source":
+        """For a look at the rows before they are trained on. It shares the cache."""
+        twin = copy.copy(self)
+        twin._said, twin._quiet = set(), True
+        return twin
 
     def read(
         self, order: Order | None = None, start: Position | None = None, threads: int = 1, turns: slice | None = None
@@ -313,7 +320,7 @@ class Reading:
                     else "To skip and count such lines, set max_bad_rows on the dataset."
                 )
                 raise DataError(f"{line.describe(source.layout)}\n{allowance}")
-            if number <= _BAD_LINES_SHOWN and source.is_news(f"bad line {number}"):
+            if number <= BAD_LINES_SHOWN and source.is_news(f"bad line {number}"):
                 log.warning("skipped %s", line.describe(source.layout))
         self.tally += block.tally
         self._seconds[0] += piece.seconds

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from slotrec.core import ConfigError, DataError
 from slotrec.core.remote import is_url
-from slotrec.core.wording import suggest
+from slotrec.core.wording import listing, suggest
+from slotrec.core.zoo import FAMILIES, MANY_LABELS, built_in_name
 from slotrec.data import list_files
 from slotrec.drafting.settings import settings_for
 from slotrec.drafting.slots import first_lines, format_of, survey_libfm, survey_slots
@@ -16,7 +17,7 @@ from slotrec.drafting.wishes import Findings, Wishes, entry, flow
 
 log = logging.getLogger("slotrec")
 
-MODELS = ("logistic_regression", "fm", "dnn", "deepfm")  # which this room cannot import without torch
+MODELS = (*FAMILIES["rank"], *FAMILIES["multitask"])  # those that take any columns
 _COMMENTS = {
     "cache": "keeps the rows in memory after the first epoch",
     "sparse_optimizer": "for the ids' rows; it moves rare ones little",
@@ -29,9 +30,10 @@ def draft(wishes: Wishes, folder: Path) -> str:
     _check(wishes)
     found = _survey(wishes)
     model = (wishes.model or ("dnn" if found.tasks[1:] else "deepfm")).strip()
-    model = _path(model, folder) if model.endswith(".py") else model.lower()
-    if found.tasks[1:] and model in MODELS and model != "dnn":
-        raise ConfigError(f"--model {model} has one output, and there are {len(found.tasks)} labels. Use dnn.")
+    model = _path(model, folder) if model.endswith(".py") else str(built_in_name(model))
+    if found.tasks[1:] and model in MODELS and model not in MANY_LABELS:
+        problem = f"--model {model} has one output, and there are {len(found.tasks)} labels."
+        raise ConfigError(f"{problem} Use one of {listing(MANY_LABELS)}.")
     settings = settings_for(found, model)
     if not settings.mixed:
         log.warning("the rows seem to be sorted by their label, and are too many to shuffle at once. Shuffle the file.")
@@ -67,7 +69,10 @@ def draft(wishes: Wishes, folder: Path) -> str:
 
 def _check(wishes: Wishes) -> None:
     name = (wishes.model or MODELS[0]).strip()
-    if name.lower() not in MODELS and not (name.endswith(".py") and Path(name).is_file()):
+    if built_in_name(name) not in (None, *MODELS):
+        problem = f"--model {name} gives its slots roles, which init cannot tell."
+        raise ConfigError(f"{problem}\nStart from its recipe in examples/zoo, or name one of {listing(MODELS)}.")
+    if not built_in_name(name) and not (name.endswith(".py") and Path(name).is_file()):
         raise ConfigError(f"--model is neither a built-in model nor a .py file that exists.\n{suggest(name, MODELS)}")
     if wishes.threshold is not None and (wishes.positive is not None or not math.isfinite(wishes.threshold)):
         raise ConfigError("--threshold is a finite number, and does not go with --positive. Give one of them.")

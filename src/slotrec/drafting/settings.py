@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from slotrec.core.zoo import FAMILIES
 from slotrec.drafting.wishes import Findings
 
 _MOST_HELD_OUT, _LEAST_ROWS, _FEW_ROWS, _MANY_ROWS = 100_000, 100, 50_000, 500_000
+_SHALLOW = ("logistic_regression", "fm", "ffm", "afm")
 _VERY_FEW_ROWS = 20_000
 _CACHED_IDS, _SHUFFLED_IDS, _SORTED_IDS = 12_000_000, 4_000_000, 100_000_000
 
@@ -38,13 +40,13 @@ def settings_for(found: Findings, model: str) -> Settings:
     small = rows < _FEW_ROWS
     rate, beta = (0.02, 0.1) if small else (round(min(0.3 / width**0.5, 0.1), 3), max(round(width / 5), 1))
     options: dict[str, Any] = {
-        "optimizer": {"class": "Adam", "learning_rate": 0.001 if model in ("dnn", "deepfm") and not small else 0.003},
+        "optimizer": {"class": "Adam", "learning_rate": 0.001 if model not in _SHALLOW and not small else 0.003},
         "sparse_optimizer": {"class": "FTRL", "learning_rate": rate, "beta": beta},
     }
     dim, layers = (4, [16]) if rows < _VERY_FEW_ROWS else (8, [64, 32]) if small else (16, [256, 128])
     if model != "logistic_regression":
         options["sparse_feature_dim"] = dim
-    if model in ("dnn", "deepfm"):
+    if model in FAMILIES["rank"] and model not in (*_SHALLOW, "deep_crossing", "autoint"):
         options["fc_sizes"] = layers
     validation = {
         "holdout": float(f"{min(0.1, _MOST_HELD_OUT / rows):.1g}"),

@@ -1,5 +1,6 @@
 """Some rows of a table, read as ids, numbers or lists whatever their stored types."""
 
+import copy
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +41,12 @@ class Cells:
         )
         self.faults: dict[int, str] = {}
 
+    def fresh(self) -> "Cells":
+        """The same with no faults, to try a way of reading them."""
+        twin = copy.copy(self)
+        twin.faults = {}
+        return twin
+
     def blame(self, name: str, values: Any = None, offsets: Ids | None = None) -> Blame:
         """For the column's cells, or for the `values` of its lists."""
         values = self.columns[name] if values is None else values
@@ -73,10 +80,14 @@ class Cells:
 
     def bags(self, name: str, separator: str | None) -> Ragged:
         """Without a separator, its words in lower case. Missing values are left out."""
+        return self.spelt_bags(name, separator)[0]
+
+    def spelt_bags(self, name: str, separator: str | None) -> tuple[Ragged, Any]:
+        """And an Arrow array of what each id was made of."""
         values, offsets = self._lists(name, separator)
         blame = self.blame(name, values, offsets)
         ids, missing = self.ids_of(values, blame, self._markers if separator else _markers(())[0])
-        return Ragged(ids[~missing], np.concatenate([[0], np.cumsum(~missing)])[offsets])
+        return Ragged(ids[~missing], np.concatenate([[0], np.cumsum(~missing)])[offsets]), values.filter(~missing)
 
     def vectors(self, name: str, separator: str, length: int) -> tuple[NDArray[np.float64], Flags]:
         """Zeros where they are missing, and which rows those are."""

@@ -15,6 +15,7 @@ from slotrec.core import Batch, CheckpointError, Ragged, Schema
 from slotrec.core.wording import quote
 from slotrec.features import kernels as k
 from slotrec.features.cells import Cells, Flags, Ids, hashed
+from slotrec.features.ngrams import with_ngrams
 from slotrec.features.recipe import Recipe
 from slotrec.features.times import part_of, seconds_of
 
@@ -147,11 +148,14 @@ def _buckets(edges: list[float], values: NDArray[np.float32]) -> Ids:
 def _ids(cells: Cells, column: str, feature: Feature) -> tuple[Bag, Flags]:
     if feature.type == "categorical":
         return cells.ids(column)
-    bags = cells.bags(column, None if feature.type == "text" else feature.separator)
+    bags, spelt = cells.spelt_bags(column, None if feature.type == "text" else feature.separator)
     lengths = np.minimum(bags.lengths, feature.length or np.iinfo(np.int64).max)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     starts = bags.offsets[1:] - lengths if feature.type == "sequence" else bags.offsets[:-1]
-    values = bags.values[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    values = bags.values[kept := np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    if feature.ngrams:
+        grams = with_ngrams(values, spelt.take(kept), feature.ngrams)
+        values, offsets, lengths = grams.values, grams.offsets[offsets], np.diff(grams.offsets[offsets])
     weights = np.repeat(1 / np.maximum(lengths, 1), lengths).astype(np.float32) if feature.pooling == "mean" else None
     return Ragged(values, offsets, weights), lengths == 0
 

@@ -15,6 +15,8 @@ Arrays = Mapping[str, NDArray[Any]]
 class Metric(ABC):
     """Sees each batch of one pass. `a.merge(b.state())` leaves `a` as if it had also seen b's batches."""
 
+    in_training = True
+
     @abstractmethod
     def update(self, outputs: Arrays, batch: Batch) -> None: ...
 

@@ -3,29 +3,32 @@
 import copy
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrec.core import Batch, DataError, Ragged
+from slotrec.core import Batch, DataError
 from slotrec.core.batch import GROUP, SEGMENT
 from slotrec.core.wording import quote
 from slotrec.metrics.auc import keys_of, run_starts
 from slotrec.metrics.base import Arrays, Metric, part_of, results_of
 from slotrec.metrics.click import ClickMetrics
+from slotrec.metrics.ranking import Ints, ranking_values
 
 MOST_SEGMENTS = 200
 
 
-class GroupAUC(Metric):
-    """The mean of each group's AUC, weighted by its rows, over the groups that have both classes.
+class GroupMetrics(Metric):
+    """Within each group: AUC, and those `names` that are of a ranking.
 
     A group's rows may come anywhere, so it keeps 20 bytes for each row.
     """
 
-    def __init__(self, task: ClickMetrics) -> None:
+    in_training = False
+
+    def __init__(self, task: ClickMetrics, names: Sequence[str] = ()) -> None:
         self._task = ClickMetrics(task.output, task.label, task.prefix)
+        self._names = [name for name in names if name not in (*task.USUAL, *task.OTHERS, "gauc")]
         self._parts: dict[str, list[NDArray[np.generic]]] = {
             "groups": [np.empty(0, np.int64)], "keys": [np.empty(0, np.int64)], "weights": [np.empty(0, np.float32)],
         }  # fmt: skip
@@ -37,7 +40,10 @@ class GroupAUC(Metric):
         self.merge({"groups": batch.notes[GROUP], "keys": keys, "weights": weights})
 
     def result(self) -> dict[str, float | None]:
-        return {f"{self._task.prefix}gauc": _mean_auc(*self.state().values())}
+        groups, keys, weights = self.state().values()
+        values = _of_pairs(groups, keys, weights) if keys.size else {}
+        values |= _of_ranks([name for name in self._names if name != "pos_neg_ratio"], groups, keys)
+        return {self._task.prefix + name: values.get(name) for name in ("gauc", *self._names)}
 
     def state(self) -> Arrays:
         return {name: np.concatenate(parts) for name, parts in self._parts.items()}
@@ -47,9 +53,22 @@ class GroupAUC(Metric):
             parts.append(state[name])
 
 
-def _mean_auc(groups: NDArray[np.int64], keys: NDArray[np.int64], weights: NDArray[np.float32]) -> float | None:
-    if not keys.size:
-        return None
+def _of_ranks(names: Sequence[str], groups: Ints, keys: Ints) -> dict[str, float]:
+    """Means over the groups that have a positive, which stands below the negatives of the same score."""
+    if not names or not (keys & 1).any():
+        return {}
+    order = np.lexsort((-(keys ^ 1), groups))
+    groups, places = groups[order], np.flatnonzero(keys[order] & 1)
+    ranks, queries = places - groups.searchsorted(groups[places]), np.unique(groups[places], return_inverse=True)[1]
+    return {
+        name: float(ranking_values(kind, int(cutoff or 0), queries, ranks, np.bincount(queries)).mean())
+        for name in names
+        for kind, _, cutoff in [name.partition("@")]
+    }
+
+
+def _of_pairs(groups: Ints, keys: Ints, weights: NDArray[np.float32]) -> dict[str, float]:
+    """GAUC is the mean of each group's AUC, weighted by its rows, over the groups that have both classes."""
     order = np.lexsort((keys, groups))
     groups, keys, wide = groups[order], keys[order], weights[order].astype(np.float64)
     ties = np.union1d(run_starts(groups), run_starts(keys >> 1))
@@ -60,8 +79,11 @@ def _mean_auc(groups: NDArray[np.int64], keys: NDArray[np.int64], weights: NDArr
         np.add.reduceat(own, starts) for own in (positives * (below + negatives / 2), positives, negatives)
     )
     if not (both := clicks * others > 0).any():
-        return None
-    return float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both]))
+        return {}
+    right = positives @ below
+    wrong = clicks @ others - right - positives @ negatives
+    gauc = float(np.average(wins[both] / (clicks * others)[both], weights=(clicks + others)[both]))
+    return {"gauc": gauc} | ({"pos_neg_ratio": float(right / wrong)} if wrong > 1e-9 * right else {})
 
 
 class BySegment(Metric):
@@ -77,7 +99,7 @@ class BySegment(Metric):
             rows, (counted, metrics) = np.flatnonzero(places == number), self._of(value)
             own = {name: array[rows] if len(array) == len(batch) else array for name, array in outputs.items()}
             counted += rows.size
-            segment = _taken(batch, rows)
+            segment = batch.take(rows)
             for metric in metrics:
                 metric.update(own, segment)
 
@@ -111,10 +133,3 @@ class BySegment(Metric):
                 raise DataError(f"{problem}\nName a coarser one in segments.")
             self._segments[value] = np.zeros(1, np.int64), copy.deepcopy(self._fresh)
         return self._segments[value]
-
-
-def _taken(batch: Batch, rows: NDArray[np.int64]) -> Batch:
-    slots = len(batch.schema.sparse)
-    ids: Ragged = batch.ids.take((rows[:, None] * slots + np.arange(slots)).ravel())
-    notes = {name: own[rows] for name, own in batch.notes.items()}
-    return replace(batch, ids=ids, dense=batch.dense[rows], labels=batch.labels[rows], notes=notes)

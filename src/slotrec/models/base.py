@@ -30,6 +30,10 @@ class Model(nn.Module):
     tasks: the columns of its `logit`, if it has one for each label.
     row_wise: true if a row's outputs and loss depend on no other row, and all randomness comes
         from `slotrec.models.Dropout`. Threads may then share each batch, which is faster.
+    places: the columns of its `logit` if a row is a list, whose output `present` then tells which are filled.
+    starts_from: what it is meant to be given as init_pretraining_model_path.
+    optional: slots that one dataset may have and another lack. A table reads a lacking one as empty.
+    samples_to_judge: true if only the loss and the metrics need `sample`, and a prediction does not.
     """
 
     @dataclass(frozen=True, kw_only=True)
@@ -39,6 +43,10 @@ class Model(nn.Module):
     labels: ClassVar[Labels] = "binary"
     row_wise: bool = False
     tasks: int = 1
+    places: int = 0
+    starts_from: ClassVar[str | None] = None
+    optional: tuple[str, ...] = ()
+    samples_to_judge: ClassVar[bool] = False
 
     def __init__(self, config: Any, schema: Schema) -> None:
         super().__init__()
@@ -57,9 +65,15 @@ class Model(nn.Module):
                 mean, std = self._real[task]
                 losses = 0.5 * (logits - (inputs.label(task) - mean) / std).square()
             else:
-                losses = nn.functional.binary_cross_entropy_with_logits(logits, inputs.label(task), reduction="none")
+                losses = self._click_losses(logits, inputs.label(task))
             means.append((losses if weight is None else losses * weight).mean())
-        return sum(means[1:], means[0])
+        return sum(means[1:], means[0]) + self._extra_loss(outputs)
+
+    def _click_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+
+    def _extra_loss(self, outputs: Outputs) -> Tensor | float:
+        return 0.0
 
     def metrics(self) -> list[Metric]:
         """Fresh metrics for one pass."""

@@ -6,16 +6,28 @@ import sys
 import traceback
 import uuid
 from pathlib import Path
+from types import ModuleType
 
 from slotrec.core import ConfigError
 from slotrec.core.wording import listing, printable
+from slotrec.core.zoo import FAMILIES
 from slotrec.models.base import Model
-from slotrec.models.rank.deepfm import DeepFM
-from slotrec.models.rank.dnn import DNN
-from slotrec.models.rank.fm import FM
-from slotrec.models.rank.logistic_regression import LogisticRegression
 
-BUILT_IN: dict[str, type[Model]] = {"logistic_regression": LogisticRegression, "fm": FM, "dnn": DNN, "deepfm": DeepFM}
+
+def _defined_in(module: ModuleType) -> dict[str, type[Model]]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, Model) and value.__module__ == module.__name__
+    }
+
+
+BUILT_IN = {
+    name: model
+    for family, names in FAMILIES.items()
+    for name in names
+    for model in _defined_in(importlib.import_module(f"slotrec.models.{family}.{name.replace('-', '_')}")).values()
+}
 
 
 def load_model_file(path: Path) -> type[Model]:
@@ -33,11 +45,7 @@ def load_model_file(path: Path) -> type[Model]:
         raise ConfigError(f"{problem}\nCorrect the file, or install what it imports.") from error
     finally:
         sys.path.remove(folder)
-    found = {
-        name: value
-        for name, value in vars(module).items()
-        if inspect.isclass(value) and issubclass(value, Model) and value.__module__ == spec.name
-    }
+    found = _defined_in(module)
     if "Model" not in found and len(set(found.values())) != 1:
         raise ConfigError(
             f"{printable(str(path))}: a model file defines one subclass of slotrec.models.Model, "

@@ -12,11 +12,12 @@ from slotrec.core import Schema
 from slotrec.core.kernels import F32, I32, I64, F32x2, kernel
 from slotrec.core.simd import LANES, load, peek, splat, store, total
 from slotrec.models.base import Axis
-from slotrec.models.fields import FieldOptions, Fields, Strength
+from slotrec.models.fields import FieldOptions, Fields
 from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import pairwise
 from slotrec.models.linear import Array
+from slotrec.models.options import Strength
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,62 +4,48 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor
 
 from slotrec.core import ConfigError, Schema, TableSpec, Unpooled
 from slotrec.core.wording import quote
 from slotrec.models.base import Axis
 from slotrec.models.inputs import Inputs
-from slotrec.models.layers import MLP, Activation
-
-Size = Annotated[int, Field(ge=1, le=65_536)]
-Strength = Annotated[float, Field(ge=0, le=1e30)]
-_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+from slotrec.models.layers import MLP
+from slotrec.models.options import AnyCase, Size, Strength, require
 
 
 @dataclass(frozen=True, kw_only=True)
 class FieldOptions:
     num_field: Size | None = None
-    pooling: Annotated[Literal["sum", "mean"] | None, _AnyCase] = None
+    pooling: Annotated[Literal["sum", "mean"] | None, AnyCase] = None
     share_ids: bool = False
     padding_idx: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = 0
     init_std: Strength = 0.01
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeepOptions:
-    fc_sizes: tuple[Size, ...] = (256, 128)
-    act: Annotated[Activation, _AnyCase] = "relu"
-    use_batchnorm: bool = False
-    dropout_rate: Annotated[float, Field(ge=0, lt=1)] = 0.0
-
-    def mlp(self, width: int, out: int = 1) -> MLP:
-        return MLP(
-            width, self.fc_sizes, out, activation=self.act, batch_norm=self.use_batchnorm, dropout=self.dropout_rate
-        )
 
 
 class Fields:
     """Each sparse slot is pooled to one field, except a slot that lists a row's features: there each id is a field.
 
     That is `feat_idx` beside `feat_value`, and a schema's only sparse slot unless `pooling` is set.
-    `count` is the number of fields, or None if it varies from row to row.
+    `count` is the number of fields, or None if it varies from row to row. With `only`, just those slots count.
     """
 
-    def __init__(self, options: FieldOptions, schema: Schema) -> None:
-        self._options = options
-        self._listed = _feature_list(options, schema)
+    def __init__(self, options: FieldOptions, schema: Schema, only: tuple[str, ...] = ()) -> None:
+        require(schema.inputs, only, "its options")
+        whole, schema = schema, schema.only(only) if only else schema
+        self._options, self._sparse = options, schema.sparse if only else None
+        self._listed = _feature_list(options, whole) if schema.sparse else None
         self.count: int | None = len(schema.sparse)
         if self._listed:
             self.count = self._listed.length and self._listed.length + len(schema.sparse) - 1
         scaling = self._listed.values if self._listed else None
-        columns = [span for name, span in schema.dense_columns.items() if name != scaling]
+        columns = [whole.dense_columns[slot.name] for slot in schema.dense if slot.name != scaling]
         self.dense_columns = [column for span in columns for column in range(span.start, span.stop)]
-        named = [f"{slot.name}[{i}]" for slot in schema.dense for i in range(slot.width)]
+        named = [f"{slot.name}[{i}]" for slot in whole.dense for i in range(slot.width)]
         self.dense_labels = [named[column] for column in self.dense_columns]
-        self._labels = [name for name in schema.sparse if not self._listed or name != self._listed.slot]
-        self._labels += [f"{self._listed.slot}[{i}]" for i in range(self._listed.length or 0)] if self._listed else []
+        self.labels = [name for name in schema.sparse if not self._listed or name != self._listed.slot]
+        self.labels += [f"{self._listed.slot}[{i}]" for i in range(self._listed.length or 0)] if self._listed else []
         self.dense_width = len(self.dense_columns)
         if not schema.sparse and not self.dense_width:
             raise ConfigError("the dataset declares a label and nothing else. Add sparse_slots or dense_slots.")
@@ -68,6 +54,8 @@ class Fields:
         options = self._options
         return TableSpec(
             dim=dim,
+            slots=self._sparse
+            and tuple(slot for slot in self._sparse if not self._listed or slot != self._listed.slot),
             sequences=(self._listed,) if self._listed else (),
             pooling=options.pooling or "sum",
             share_ids=options.share_ids,
@@ -84,7 +72,7 @@ class Fields:
 
     def first_layer(self, name: str, mlp: MLP, dim: int) -> dict[str, Axis]:
         """The axis of an MLP on `flat`."""
-        labels = [f"{field} {i}" for field in (self._labels if self.count is not None else [""]) for i in range(dim)]
+        labels = [f"{field} {i}" for field in (self.labels if self.count is not None else [""]) for i in range(dim)]
         return {f"{name}.{'linears.0' if mlp.linears else 'out'}.weight": Axis(1, labels + self.dense_labels)}
 
     def flat(self, vectors: Tensor, inputs: Inputs) -> Tensor:

@@ -34,14 +34,18 @@ class Looked:
 
 
 class Inputs:
-    """Some rows of a batch, by name and on the model's device. `dense` is [batch, dense width]."""
+    """Some rows of a batch, by name and on the model's device. `dense` is [batch, dense width].
+
+    `candidates` are all of the batch's, if it has any.
+    """
 
     def __init__(
         self, batch: Batch, rows: slice, tables: Mapping[str, Looked], device: torch.device,
-        lookup: Callable[[str, Tensor, str | None], Tensor],
+        lookup: Callable[[str, Tensor, str | None], Tensor], candidates: "Inputs | None" = None,
     ) -> None:  # fmt: skip
         self._batch, self._rows, self._tables, self._device, self._lookup = batch, rows, tables, device, lookup
         self.dense, self.weight_read = self._tensor(batch.dense[rows]), False
+        self.schema, self.candidates = batch.schema, candidates
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -80,6 +84,12 @@ class Inputs:
         padded = np.zeros((len(found), found.lengths.max(initial=1)), np.int64)
         padded[np.arange(padded.shape[1]) < found.lengths[:, None]] = found.values
         return self._tensor(padded)
+
+    def lengths(self, slot: str) -> Tensor:
+        """[batch]: how many ids each row has in a sparse slot."""
+        slots, offsets = len(self.schema.sparse), self._batch.ids.offsets
+        bags = np.arange(self._rows.start, self._rows.stop) * slots + self._batch.slot_number(slot)
+        return self._tensor(offsets[bags + 1] - offsets[bags])
 
     def dense_slot(self, name: str) -> Tensor:
         """[batch, *shape]"""

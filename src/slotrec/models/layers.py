@@ -10,8 +10,15 @@ from torch import Tensor, nn
 from slotrec.models.arithmetic import current_arithmetic
 from slotrec.models.tuned import LinearStack, Pairwise, ReluStack
 
-Activation = Literal["relu", "tanh", "sigmoid", "gelu", "silu"]
-_ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU, "silu": nn.SiLU}
+Activation = Literal["relu", "leaky_relu", "tanh", "sigmoid", "gelu", "silu"]
+ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "leaky_relu": nn.LeakyReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+}
 
 
 def _tunable(x: Tensor) -> bool:
@@ -52,7 +59,7 @@ class MLP(nn.Module):
         sizes = [width, *hidden]
         self.linears = nn.ModuleList(nn.Linear(*pair) for pair in neighbours(sizes))
         self.norms = nn.ModuleList(BatchNorm(size) if batch_norm else nn.Identity() for size in hidden)
-        self.activation, self.dropout = _ACTIVATIONS[activation](), Dropout(dropout)
+        self.activation, self.dropout = ACTIVATIONS[activation](), Dropout(dropout)
         self.out = nn.Linear(sizes[-1], out)
         self.tuned = activation == "relu" and not batch_norm and bool(hidden)
         # On the small values of fresh embeddings, He's weights and wide biases learn sooner than torch's defaults.

@@ -17,6 +17,7 @@ from slotrec.core.remote import is_url
 from slotrec.core.wording import nearest
 from slotrec.paddlerec.paths import package_path
 from slotrec.paddlerec.table_parameters import translate_table_parameters
+from slotrec.paddlerec.zoo import amend_for_models
 
 log = logging.getLogger("slotrec")
 
@@ -87,6 +88,7 @@ class PaddleRec(Dialect):
                 key = ("runner", name, "runner_class_path")
                 places.by_key.setdefault(key, places.of("runner", name, "runner_class_paht"))
         translate_table_parameters(tree, places)
+        amend_for_models(tree, places, folder)
 
 
 class _Translation:

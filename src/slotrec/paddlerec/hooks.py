@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from slotrec.config import Job, Runner, native_tree
 from slotrec.core.wording import listing, quote, suggest
 from slotrec.paddlerec import framework
+from slotrec.paddlerec.fingerprints import is_stock_hook
 from slotrec.paddlerec.framework import STAGES, Session
 from slotrec.paddlerec.loading import user_traceback
 from slotrec.paddlerec.readers import config_path, global_values
@@ -66,7 +68,10 @@ class Hooks:
     def _classes_of(self, runner: Runner) -> Iterator[tuple[str, Callable[..., Any]]]:
         job, key, trainer = self._job, ("runner", runner.name), runner.trainer_class
         for stage in STAGES:
-            if path := getattr(runner, name := f"{stage.name}_class_path"):
+            path = getattr(runner, name := f"{stage.name}_class_path")
+            if path and is_stock_hook(Path(path)):
+                log.info("%s: this is PaddleRec's own hook, whose work is built in.", job.places.of(*key, name))
+            elif path:
                 yield stage.name, self._load((*key, name), path, stage.name.title(), stage.method)
         if trainer and trainer.endswith(".py"):
             yield "trainer", self._load((*key, "trainer_class"), trainer, "UserDefineTrainer", "run")

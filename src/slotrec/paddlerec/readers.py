@@ -16,11 +16,15 @@ from slotrec.config import Dataset, Job
 from slotrec.core import ConfigError, DataError
 from slotrec.core.remote import RemotePath
 from slotrec.core.wording import ending, printable, quote
+from slotrec.core.zoo import built_in_name
 from slotrec.data import DataFile, children
 from slotrec.data.pipe import MultiSlotFiles, Pipe, parse_output
 from slotrec.data.samples import Column, Converter, Samples, Seed
 from slotrec.data.splits import Text
+from slotrec.paddlerec.adapters import ADAPTERS, Adapted, Setting
 from slotrec.paddlerec.envs import flatten
+from slotrec.paddlerec.fingerprints import is_paddle_code
+from slotrec.paddlerec.zoo import namesake
 
 log = logging.getLogger("slotrec")
 
@@ -36,10 +40,29 @@ def converter_of(job: Job, dataset: Dataset) -> Converter | None:
     if dataset.format == "multislot":
         return MultiSlotFiles()
     if dataset.data_converter and not (dataset.sparse_slots or dataset.dense_slots):
-        return ReaderClass(job, dataset)
+        return _adapted(job, dataset, ReaderClass(job, dataset))
     if dataset.data_converter:
         log.info("%s: data_converter is not used, since slots are declared.", job.places.of(*key, "data_converter"))
     return None
+
+
+def _adapted(job: Job, dataset: Dataset, reader: Converter) -> Converter:
+    """If it feeds one of PaddleRec's models, named by its path or lying in its folder."""
+    phases = [phase for phase in job.config.phase.values() if phase.dataset_name == dataset.name]
+    written = next(iter(phases or job.config.phase.values())).model
+    path = Path(written) if written.endswith(".py") else Path(str(dataset.data_converter)).with_name("model.py")
+    name = namesake(path)
+    if dataset.outputs or name not in ADAPTERS or built_in_name(written) not in (None, name) or _is_own(job, written):
+        return reader
+    return Adapted(reader, str(name), Setting(_is_trained(job, dataset), job.config.hyper_parameters.model_extra or {}))
+
+
+def _is_own(job: Job, model: str) -> bool:
+    return any(os.path.isfile(path) and not is_paddle_code(path) for path in (Path(model), job.folder / model))  # noqa: PTH113
+
+
+def _is_trained(job: Job, dataset: Dataset) -> bool:
+    return any(p.dataset_name == dataset.name for r in job.runners if r.trains for p in job.phases_of(r))
 
 
 def global_values(job: Job) -> dict[str, Any]:
@@ -83,8 +106,7 @@ class ReaderClass(Converter):
         super().__init__()
         key = ("dataset", dataset.name, "data_converter")
         file = job.find_file(key, str(dataset.data_converter))
-        trained = any(p.dataset_name == dataset.name for r in job.runners if r.trains for p in job.phases_of(r))
-        roles = ("TrainReader", "EvaluateReader") if trained else ("EvaluateReader", "TrainReader")
+        roles = ("TrainReader", "EvaluateReader") if _is_trained(job, dataset) else ("EvaluateReader", "TrainReader")
         queue = dataset.type != "dataloader"
         self._setup = {
             "file": file.absolute(),

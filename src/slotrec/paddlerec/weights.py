@@ -33,6 +33,8 @@ _TABLES: dict[str, Mapping[str, str | None]] = {
 
 def paddle_weights(runner: Runner, path: Path) -> list[Foreign]:
     """`path` itself if Paddle saved it, else such entries of it in numeric order; none for slotrec's checkpoints."""
+    if path.suffix == ".npy" and os.path.isfile(path):  # noqa: PTH113
+        return [Vectors(path, 0)]
     names = runner.weight_names
     inside = sorted(path.iterdir(), key=lambda each: (len(each.name), each.name)) if os.path.isdir(path) else []  # noqa: PTH112
     found = [path] if _is_paddles(path, names) else [each for each in inside if _is_paddles(each, names)]
@@ -104,6 +106,23 @@ class PaddleWeights(Foreign):
             problem = f"{self} is Paddle's, and model {printable(choice.name)} has no ready map of names."
             raise CheckpointError(f"{problem}\nGive the runner weight_names, for any of {listing(own)}.")
         return {name: theirs for name, theirs in {**ready, **self.names}.items() if name in own}
+
+
+@dataclass(frozen=True)
+class Vectors(Foreign):
+    """A NumPy matrix whose row i is the vector of id i, in the model's table "word" or else its first."""
+
+    def read(self, network: Network) -> Weights:
+        try:
+            values = np.load(self.path, mmap_mode="r", allow_pickle=False)
+        except (OSError, ValueError, EOFError):
+            values = np.empty(0)
+        if values.ndim != 2 or values.dtype.kind != "f" or not np.isfinite(values).all() or not network.tables:
+            raise CheckpointError(f"{self}: this is no matrix of finite numbers, with a row for each id of a table.")
+        name = "word" if "word" in network.model.tables else next(iter(network.model.tables))
+        group = next(table.group for table in network.tables if name in table.group.specs)
+        shards = partial(_shards, {name: Variable(values, None)}, {name: group.space(group.slots[0])})
+        return Weights({}, {name: values.shape[1]}, shards)
 
 
 def _shards(tables: Mapping[str, Variable], spaces: Mapping[str, int]) -> Iterator[dict[str, NDArray[Any]]]:

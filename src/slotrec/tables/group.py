@@ -1,8 +1,8 @@
 """Tables that are read by the same ids share one lookup and one row."""
 
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -47,6 +47,11 @@ class TableGroup:
     def columns(self) -> dict[str, slice]:
         ends = np.cumsum([spec.dim for spec in self.specs.values()]).tolist()
         return {name: slice(end - spec.dim, end) for (name, spec), end in zip(self.specs.items(), ends, strict=True)}
+
+    def only(self, slots: Collection[str]) -> "TableGroup":
+        """As it reads a batch that has no others."""
+        unpooled = tuple(read for read in self.unpooled if read.slot in slots)
+        return replace(self, pooled=tuple(slot for slot in self.pooled if slot in slots), unpooled=unpooled)
 
     def owner(self, slot: str) -> str:
         """The slot whose ids it uses."""

@@ -23,6 +23,7 @@ class Lookup:
 
     A row's bags are one for each pooled slot, then one for each position of each unpooled slot.
     `spans` says which bags an unpooled slot has, and `lengths` how many of them each row fills.
+    `candidates` is that of the batch's, and has the same keys.
     """
 
     ids: NDArray[np.int64]
@@ -31,8 +32,10 @@ class Lookup:
     weights: NDArray[np.float32]
     offsets: NDArray[np.int64]
     per_row: int
+    pooled: tuple[str, ...]
     spans: dict[str, slice]
     lengths: dict[str, NDArray[np.int64]]
+    candidates: "Lookup | None" = None
 
     def counts(self, clicks: NDArray[np.float32]) -> NDArray[np.float32]:
         """[ids, 2]: how often each distinct key is used, and how often in a row that is clicked."""
@@ -46,13 +49,42 @@ class Lookup:
 
 
 def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
-    slots, source = len(batch.schema.sparse), batch.ids
-    numbers = [batch.slot_number(slot) for slot in group.slots]
-    reads = np.zeros((len(numbers), 6), np.int64)
-    reads[:, _SLOT], reads[:, _SPACE], reads[:, _VALUES] = numbers, [group.space(slot) for slot in group.slots], -1
+    parts = [(group, batch)]
+    if batch.candidates and (narrowed := group.only(batch.candidates.schema.sparse)).slots:
+        parts.append((narrowed, batch.candidates))
+    sizes = [rows.ids.values.size * max(map(own.slots.count, set(own.slots)), default=0) for own, rows in parts]
+    ids, spaces = np.empty(sum(sizes), np.int64), np.empty(sum(sizes), np.int32)
+    bits = max(sum(sizes) * 3 // 2, 2).bit_length()
+    seen, distinct, planned = np.zeros(1 << bits, np.int32), 0, []
+    for (own, rows), most in zip(parts, sizes, strict=True):
+        (reads, per_row, spans, lengths), source = _reads(own, rows), rows.ids
+        inverse, weights = np.empty(most, np.int32), np.empty(most, np.float32)
+        offsets = np.empty(len(rows) * per_row + 1, np.int64)
+        distinct = _plan(
+            source.values, source.offsets, _NO_WEIGHTS if source.weights is None else source.weights, rows.dense,
+            len(rows.schema.sparse), reads, group.spec.pooling == "mean", seen, bits, distinct,
+            ids, spaces, inverse, weights, offsets,
+        )  # fmt: skip
+        planned.append((inverse[: offsets[-1]], weights[: offsets[-1]], offsets, per_row, own.pooled, spans, lengths))
+    ids, spaces = ids[:distinct], spaces[:distinct]
+    if group.spec.size is not None:
+        check_vocabulary(group, ids)
+        if group.spec.whole:
+            for inverse, *_ in planned:
+                inverse[:] = ids[inverse]
+            ids, spaces = np.arange(group.spec.size, dtype=np.int64), np.zeros(group.spec.size, np.int32)
+    return Lookup(ids, spaces, *planned[0], Lookup(ids, spaces, *planned[1]) if planned[1:] else None)
+
+
+def _reads(group: TableGroup, batch: Batch) -> tuple[I64x2, int, dict[str, slice], dict[str, NDArray[np.int64]]]:
+    """What the kernel is told of each slot, and a `Lookup`'s `per_row`, `spans` and `lengths`."""
+    slots, offsets = len(batch.schema.sparse), batch.ids.offsets
+    reads = np.zeros((len(group.slots), 6), np.int64)
+    reads[:, _SLOT] = [batch.slot_number(slot) for slot in group.slots]
+    reads[:, _SPACE], reads[:, _VALUES] = [group.space(slot) for slot in group.slots], -1
     spans, lengths, per_row = {}, {}, len(group.pooled)
     for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
-        found = source.offsets[line[_SLOT] + 1 :: slots] - source.offsets[line[_SLOT] : -1 : slots]
+        found = offsets[line[_SLOT] + 1 :: slots] - offsets[line[_SLOT] : -1 : slots]
         if read.length is not None and (found != read.length).any():
             raise DataError(f"the model takes exactly {read.length} ids a row in slot {quote(read.slot)}.")
         line[_BAGS] = read.length or found.max(initial=1)
@@ -62,24 +94,7 @@ def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
             line[_HAS_ZERO_ID], line[_ZERO_ID] = 1, read.zero_id
         spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[_BAGS])), found
         per_row += int(line[_BAGS])
-
-    most = source.values.size * max(map(numbers.count, set(numbers)), default=0)
-    ids, spaces = np.empty(most, np.int64), np.empty(most, np.int32)
-    inverse, weights = np.empty(most, np.int32), np.empty(most, np.float32)
-    offsets = np.empty(len(batch) * per_row + 1, np.int64)
-    bits = max(most * 3 // 2, 2).bit_length()
-    distinct = _plan(
-        source.values, source.offsets, _NO_WEIGHTS if source.weights is None else source.weights, batch.dense, slots,
-        reads, group.spec.pooling == "mean", np.zeros(1 << bits, np.int32), bits,
-        ids, spaces, inverse, weights, offsets,
-    )  # fmt: skip
-    ids, spaces, inverse, weights = ids[:distinct], spaces[:distinct], inverse[: offsets[-1]], weights[: offsets[-1]]
-    if group.spec.size is not None:
-        check_vocabulary(group, ids)
-        if group.spec.whole:
-            inverse = ids.astype(np.int32)[inverse]
-            ids, spaces = np.arange(group.spec.size, dtype=np.int64), np.zeros(group.spec.size, np.int32)
-    return Lookup(ids, spaces, inverse, weights, offsets, per_row, spans, lengths)
+    return reads, per_row, spans, lengths
 
 
 def check_vocabulary(group: TableGroup, ids: NDArray[np.int64]) -> None:
@@ -92,10 +107,13 @@ def check_vocabulary(group: TableGroup, ids: NDArray[np.int64]) -> None:
 @kernel
 def _plan(
     values: I64, offsets: I64, given: F32, dense: F32x2, slots: int, reads: I64x2, mean: bool, seen: I32, bits: int,
-    ids: I64, spaces: I32, inverse: I32, weights: F32, ends: I64,
+    distinct: int, ids: I64, spaces: I32, inverse: I32, weights: F32, ends: I64,
 ) -> int:  # fmt: skip
-    """Fill the last five arrays and return the number of distinct keys, which are in order of first use."""
-    distinct = used = bag = 0
+    """Fill the last five arrays and return the number of distinct keys, in order of first use.
+
+    So many as `distinct` are known already.
+    """
+    used = bag = 0
     ends[0] = 0
     for row in range(dense.shape[0]):
         for read in range(reads.shape[0]):

@@ -30,6 +30,8 @@ class Rule:
     beta: float = 1.0
     l1: float = 0.0
     l2: float = 0.0
+    decay_steps: int = 1
+    decay_rate: float = 1.0
 
     @property
     def states(self) -> tuple[str, ...]:
@@ -41,7 +43,7 @@ class Rule:
 
     def settings(self, step: int, loss_scale: float) -> NDArray[np.float32]:
         """The kernels' numbers at a step (from 1) whose loss is `loss_scale` times the sum over its rows."""
-        rate, floor, gain = self.learning_rate, self.epsilon, 1.0
+        rate, floor, gain = self.learning_rate * self.decay_rate ** ((step - 1) // self.decay_steps), self.epsilon, 1.0
         if self.kind == "adam":
             correction = math.sqrt(1 - self.beta2**step)
             rate, floor = rate * correction / (1 - self.beta1**step), floor * correction

@@ -11,9 +11,10 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from slotrec.checkpoint import Checkpoint
-from slotrec.core import CheckpointError, ConfigError, Schema, TableSpec
+from slotrec.core import CheckpointError, ConfigError, Schema, TableSpec, Vocabulary
 from slotrec.core.wording import quote
 from slotrec.models import Model
+from slotrec.models.chooser import Chooser
 
 if TYPE_CHECKING:
     from slotrec.features import Transform
@@ -27,7 +28,7 @@ _torch_generator = threading.Lock()
 class ModelChoice:
     """A model class, with the defaults that follow from how the config named it.
 
-    code: a digest of the file that defines it, if it is a user's.
+    code: a digest of the file that defines it, if it is a user's. idle: keys that are known to have no effect on it.
     """
 
     name: str
@@ -35,6 +36,7 @@ class ModelChoice:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     loss_reduction: Literal["mean", "sum"] = "mean"
     code: str | None = None
+    idle: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not dataclasses.is_dataclass(self.model.Config):
@@ -50,7 +52,10 @@ class ModelChoice:
 
 @dataclass(frozen=True)
 class Blueprint:
-    """`padding`, `hash_ids` and `transform` are here because rows must be read alike wherever the network is used."""
+    """`padding`, `hash_ids` and `transform` are here because rows must be read alike wherever the network is used.
+
+    So is `log`: the keys of the dataset's interactions, sessions or text, under that name.
+    """
 
     choice: ModelChoice
     options: Any
@@ -58,6 +63,8 @@ class Blueprint:
     padding: int | None
     hash_ids: bool
     transform: "Transform | None" = None
+    vocabulary: Vocabulary | None = None
+    log: Mapping[str, Any] | None = None
 
     def build(self, seed: int) -> Model:
         with _torch_generator, torch.random.fork_rng(devices=[]):
@@ -65,6 +72,8 @@ class Blueprint:
             model = self.choice.model(self.options, self.schema)
         if not all(isinstance(name, str) and isinstance(spec, TableSpec) for name, spec in model.tables.items()):
             raise ConfigError(f"the tables of model {quote(self.choice.name)} must map names to TableSpec.")
+        if self.vocabulary and isinstance(model, Chooser):
+            model.adopt(self.vocabulary)
         return model
 
     def report_changed_code(self, checkpoint: Checkpoint) -> None:
@@ -82,6 +91,8 @@ class Blueprint:
             "padding": self.padding,
             "hash_ids": self.hash_ids,
             **({"features": self.transform.to_json()} if self.transform else {}),
+            **({"vocabulary": self.vocabulary.to_json()} if self.vocabulary else {}),
+            **({"log": self.log} if self.log else {}),
         }
 
     @classmethod
@@ -94,7 +105,9 @@ class Blueprint:
                 "Correct the phase's model, or init_model_path."
             )
         try:
-            return dataclasses.replace(cls.from_json(stored, choice), transform=transform_of(checkpoint))
+            return dataclasses.replace(
+                cls.from_json(stored, choice), transform=transform_of(checkpoint), vocabulary=vocabulary_of(checkpoint)
+            )
         except ValidationError as error:
             raise CheckpointError(
                 f"{checkpoint}: the stored options no longer fit model {quote(choice.name)}: "
@@ -103,9 +116,16 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], choice: ModelChoice) -> Self:
-        """Without its transform."""
+        """Without its transform and its vocabulary."""
         options = TypeAdapter(choice.model.Config).validate_python(stored["options"])
-        return cls(choice, options, Schema.from_json(stored["schema"]), stored["padding"], stored["hash_ids"])
+        return cls(
+            choice,
+            options,
+            Schema.from_json(stored["schema"]),
+            stored["padding"],
+            stored["hash_ids"],
+            log=stored.get("log"),
+        )
 
 
 def transform_of(checkpoint: Checkpoint) -> "Transform | None":
@@ -116,6 +136,16 @@ def transform_of(checkpoint: Checkpoint) -> "Transform | None":
     arrays = checkpoint.read("features") if stored.get("known") else {}
     try:
         return Transform.from_json(stored, arrays)
+    except CheckpointError as error:
+        raise CheckpointError(f"{checkpoint}: {error}") from None
+
+
+def vocabulary_of(checkpoint: Checkpoint) -> Vocabulary | None:
+    if not (stored := checkpoint.manifest["network"].get("vocabulary")):
+        return None
+    arrays = checkpoint.read("vocabulary")
+    try:
+        return Vocabulary.from_json(stored, arrays)
     except CheckpointError as error:
         raise CheckpointError(f"{checkpoint}: {error}") from None
 

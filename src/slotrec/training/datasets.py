@@ -63,6 +63,10 @@ def _labels(job: Job, dataset: Dataset, names: list[str]) -> tuple[str, ...]:
         return labels
     if "label" in names:
         return ("label",)
+    if dataset.log:
+        problem = f"the model learns from labels, and the rows of dataset {quote(dataset.name)} have none."
+        fix = "Use word2vec or fasttext." if dataset.text else "Give it negatives, or a rating and a threshold."
+        raise job.places.error(key[:2], f"{problem} {fix}")
     if not dataset.sparse_slots:
         raise job.places.error(key, f"dataset {quote(dataset.name)} has no label. Put it first in sparse_slots.")
     if "click" in names[1:]:
@@ -71,7 +75,9 @@ def _labels(job: Job, dataset: Dataset, names: list[str]) -> tuple[str, ...]:
     return (names[0],)
 
 
-def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdout: Holdout | None = None) -> Source:
+def open_source(
+    job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdout: Holdout | None = None, needs_labels: bool = False
+) -> Source:
     """The dataset, read with the network's slots in the network's order."""
     if blueprint.transform or feed.dataset.features:
         return _table_source(job, feed, blueprint, model, holdout)
@@ -80,10 +86,10 @@ def open_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdou
     for key in ("padding", "hash_ids"):
         if key in dataset.model_fields_set and getattr(dataset, key) != (trained := getattr(blueprint, key)):
             log.warning("%s: the model was trained with %s: %s, which is used instead.", places[key], key, trained)
-    rules = id_rules(model, blueprint.schema)
-    schema = _fitted_schema(job, dataset, blueprint)
+    schema = _fitted_schema(job, dataset, blueprint, model.optional, needs_labels)
+    rules = id_rules(model, schema)
     more = {"padding": blueprint.padding, "rules": rules, "hash_ids": blueprint.hash_ids, "holdout": holdout}
-    return _source(job, feed, schema, model.labels, None, **more)
+    return _source(job, feed, schema, model.labels, None, len(schema.labels) == len(blueprint.schema.labels), **more)
 
 
 def _table_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, holdout: Holdout | None) -> Source:
@@ -101,7 +107,7 @@ def _table_source(job: Job, feed: Feed, blueprint: Blueprint, model: Model, hold
             "%s: the features that the model was trained with are used instead.", job.places.of(*key, "features")
         )
     more = {"rules": id_rules(model, blueprint.schema), "hash_ids": blueprint.hash_ids, "holdout": holdout}
-    return _source(job, feed, blueprint.schema, model.labels, table_of(job, dataset, blueprint.transform), **more)
+    return _source(job, feed, blueprint.schema, model.labels, table_of(job, dataset, blueprint.transform), True, **more)
 
 
 def open_without_model(job: Job, feed: Feed, labels: Labels = "none") -> Source:
@@ -121,7 +127,9 @@ def _slots_format(job: Job, dataset: Dataset) -> Literal["recordio", "libfm", "s
     return "libfm" if is_libfm(job, dataset) else "slot"
 
 
-def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table | None = None, **more: Any) -> Source:
+def _source(
+    job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table | None = None, judged: bool = True, **more: Any
+) -> Source:
     dataset, holdout = feed.dataset, more.get("holdout")
     for key, slots in (("group", [dataset.group]), ("segments", dataset.segments)) if not table else ():
         if wrong := [slot for slot in slots if slot is not None and slot not in schema.sparse]:
@@ -135,7 +143,7 @@ def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table |
         outputs=feed.outputs,
         places=feed.places(job),
         table=table,
-        scoring=Scoring(dataset.metrics, dataset.group, dataset.segments),
+        scoring=Scoring(dataset.metrics, dataset.group, dataset.segments, judged),
         **more,
     )
     source = Source(
@@ -147,7 +155,11 @@ def _source(job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table |
         cache=dataset.cache,
         converter=feed.converter,
     )
-    if holdout and (source.converter or source.keeps_batches):
+    if holdout and (
+        (source.converter and not dataset.text)
+        or source.keeps_batches
+        or (dataset.text and dataset.text.lines == "prose")
+    ):
         problem = "a holdout goes by the rows' places, which a reader or a command need not keep from pass to pass."
         raise job.places.error(("dataset", dataset.name), f"{problem} Give validation a dataset_name.")
     return source
@@ -171,8 +183,18 @@ def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:
     return replace(feed, dataset=dataset.model_copy(update=renamed), outputs=tuple(names[n] for n in feed.outputs))
 
 
-def _fitted_schema(job: Job, dataset: Dataset, blueprint: Blueprint) -> Schema:
-    wanted, declared = blueprint.schema, declared_schema(job, dataset, blueprint.choice.model.labels)
+def _fitted_schema(
+    job: Job, dataset: Dataset, blueprint: Blueprint, optional: tuple[str, ...], needs_labels: bool
+) -> Schema:
+    """The network's, with the optional slots that the dataset has. One that is only scored may have no labels."""
+    wanted, names = blueprint.schema, {*dataset.sparse_slots, *(slot.name for slot in dataset.dense_slots)}
+    if wanted.labels and not (needs_labels or dataset.label or dataset.log) and names == set(wanted.inputs):
+        log.warning("dataset %s has no label, so it gets predictions and no metrics.", quote(dataset.name))
+        wanted = replace(wanted, labels=(), real=())
+    declared = declared_schema(job, dataset, blueprint.choice.model.labels if wanted.labels else "none")
+    wanted = wanted.only([name for name in wanted.inputs if name in names or name not in optional])
+    more = declared.only([name for name in optional if name not in wanted.inputs])
+    wanted = replace(wanted, sparse=wanted.sparse + more.sparse, dense=wanted.dense + more.dense)
     lacking = [name for name in wanted.sparse if name not in declared.sparse]
     lacking += [f"{slot.name}:{list(slot.shape)}" for slot in wanted.dense if slot not in declared.dense]
     if lacking or len(declared.labels) != len(wanted.labels):

@@ -43,7 +43,9 @@ class Engine:
 
     def run_pass(self, plan: PassPlan, state: PassState) -> Pass:
         """Go on from `state` to the end of the data."""
-        stepper = Stepper(plan.network, plan.compute, plan.training, plan.summed_loss)
+        stepper = Stepper(
+            plan.network, plan.compute, plan.training, plan.summed_loss, judged=plan.source.layout.scoring.judged
+        )
         undivided, reading = state.undivided, list[float]()
 
         def stepped(place: Place, batch: Batch, loss: float, outputs: Arrays) -> None:

@@ -60,7 +60,8 @@ class Feeds:
     def converter(self, name: str) -> Converter | None:
         if name not in self._converters:
             dataset = self._job.config.dataset[name]
-            self._converters[name] = None if dataset.format == "recordio" else self._converter_of(dataset)
+            own = _of_log(self._job, dataset) if dataset.log else None
+            self._converters[name] = own or (None if dataset.format == "recordio" else self._converter_of(dataset))
             for key in ("data_converter", "pipe_command") if dataset.format == "recordio" else ():
                 if getattr(dataset, key):
                     log.info("%s: %s is not used for RecordIO.", self._job.places.of("dataset", name, key), key)
@@ -103,7 +104,9 @@ class Feeds:
             return Feed(dataset)
         converter, declared = self.converter(dataset.name), _declared_outputs(dataset)
         if converter:
-            return _feed(dataset, converter, declared or self._infer(dataset), inferred=not declared)
+            declared = declared or converter.outputs
+            dataset = dataset.model_copy(update={"label": dataset.label or converter.labels or None})
+            return _feed(dataset, converter, declared or self._infer(dataset), not (declared or converter.named))
         files = files_of(self._job, dataset)
         if dataset.format != "recordio" and not any(file.holds_records for file in files):
             if dataset.outputs:
@@ -129,6 +132,27 @@ class Feeds:
         with closing(self.samples(dataset.name, few=True)) as stream:
             first = next(filter(len, stream))
         return _told(dataset, outputs_of(first.columns))
+
+
+def _of_log(job: Job, dataset: Dataset) -> Converter:
+    from slotrec.data.logs import SequenceRows, TextRows
+
+    if not (keys := dataset.interactions or dataset.sessions):
+        return TextRows(dataset, files_of(job, dataset))
+    place = job.places.of(
+        "dataset", dataset.name, "interactions" if dataset.interactions else "sessions", "earlier_path"
+    )
+    return SequenceRows(
+        dataset, _decoded(list_files([keys.earlier_path], place, job.folder), dataset) if keys.earlier_path else []
+    )
+
+
+def _decoded(files: list[DataFile], dataset: Dataset) -> list[DataFile]:
+    if not (dataset.encoding and (dataset.sessions or dataset.text)):
+        return files
+    from slotrec.data.sheets.splits import in_encoding
+
+    return [in_encoding(file, dataset.encoding) for file in files]
 
 
 def _told(dataset: Dataset, outputs: Outputs) -> Outputs:
@@ -157,7 +181,7 @@ def files_of(job: Job, dataset: Dataset) -> list[DataFile]:
     """For a dataset that is read period by period, those of its first day that has any."""
     place = job.places.of("dataset", dataset.name, "data_path")
     if not (periods := periods_of(job, dataset)):
-        return list_files(dataset.data_path, place, job.folder)
+        return _decoded(list_files(dataset.data_path, place, job.folder), dataset)
     days: list[AnyPath] = [*period_root(job, dataset).glob("[0-9]" * 8)]
     days.sort(key=str)
     return next(filter(None, (period_files(day, periods, place) for day in days)), [])

@@ -27,7 +27,9 @@ def settings_of(job: Job, runner: Runner) -> tuple[tuple[Rule, Rule] | None, Lim
     """The optimisers of the dense layers and of the tables, and what bounds the tables."""
 
     def rule(chosen: Optimizer) -> Rule:
-        settings = chosen.model_dump(include={"kind", "beta1", "beta2", "epsilon", "beta", "l1", "l2"})
+        settings = chosen.model_dump(
+            include={"kind", "beta1", "beta2", "epsilon", "beta", "l1", "l2", "decay_steps", "decay_rate"}
+        )
         return Rule(learning_rate=chosen.rate, **settings)
 
     if not runner.trains:
@@ -100,6 +102,8 @@ class Network:
         yield from ledger_parts(self.bounded)
         if (transform := self.blueprint.transform) and transform.known:
             yield "features", transform.arrays()
+        if self.blueprint.vocabulary:
+            yield "vocabulary", self.blueprint.vocabulary.arrays()
         if self.frozen:
             yield "frozen", self.frozen
 

@@ -6,20 +6,21 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from slotrec.checkpoint import Checkpoint, RemoteShelf, Shelf
 from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
-from slotrec.core import Batch, CheckpointError, ConfigError
+from slotrec.core import Batch, CheckpointError, ConfigError, Vocabulary
 from slotrec.core.remote import AnyPath, RemotePath, as_path
-from slotrec.core.wording import printable, quote, suggest
+from slotrec.core.wording import listing, printable, quote, suggest
+from slotrec.core.zoo import MANY_LABELS
 from slotrec.data import Holdout, Source
 from slotrec.models import Model
-from slotrec.models.factorization import Factorization
+from slotrec.models.chooser import Chooser
 from slotrec.tables import group_tables
-from slotrec.training.blueprint import Blueprint, ModelChoice, differences, transform_of
+from slotrec.training.blueprint import Blueprint, ModelChoice, differences, transform_of, vocabulary_of
 from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
 from slotrec.training.feeds import Feed, Feeds
@@ -27,12 +28,15 @@ from slotrec.training.origins import Importer, find_origin
 from slotrec.training.plateau import usual_goal
 from slotrec.training.scores import Scores
 from slotrec.training.task import Task, open_checkpoints
+from slotrec.training.vocabularies import count_items
 from slotrec.training.weights import Tuning
 
 if TYPE_CHECKING:
     from slotrec.features import Transform
 
 log = logging.getLogger("slotrec")
+
+T = TypeVar("T")
 
 
 def plan_job(
@@ -53,8 +57,10 @@ def plan_job(
             planned[-1].append(
                 _plan(job, runner, phase, choose(phase), earlier, resume or bool(runner.periods), feeds, importer)
             )
-    options = (dataclasses.fields(task.blueprint.options) for tasks in planned for task in tasks)
-    report_unread_hyper_parameters(job, {field.name for fields in options for field in fields})
+    kinds = [task.blueprint.options for tasks in planned for task in tasks]
+    read = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    read |= {key for tasks in planned for task in tasks for key in task.blueprint.choice.idle}
+    report_unread_hyper_parameters(job, read.union(*(getattr(kind, "ALIASES", ()) for kind in kinds)))
     return planned
 
 
@@ -82,7 +88,7 @@ def _plan(
             _transform(job, runner, feed, choice, shelf if resumes else origin, trained) if dataset.features else None
         )
         schema = transform.schema if transform else declared_schema(job, dataset, choice.model.labels)
-        blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform)
+        blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform, log=dataset.log)
     else:
         blueprint = trained
         _report_overruled_options(job, choice, trained)
@@ -91,14 +97,23 @@ def _plan(
         group_tables(model.tables, blueprint.schema)
     except ConfigError as error:
         raise job.places.error(("phase", phase.name, "model"), f"model {quote(choice.name)}: {error}") from None
-    if blueprint.transform and runner.trains:
+    if runner.trains:
         _check_tasks(job, phase, blueprint, model)
+        _report_unread_slots(job, phase, blueprint, model)
+        if model.starts_from and not (resumes or origin):
+            warning = (
+                "%s: %s is meant to start from %s, and starts from random weights. Set init_pretraining_model_path."
+            )
+            log.warning(warning, job.places.of("runner", runner.name), choice.name, model.starts_from)
     validation, share = None, _held_share(runner)
     if runner.trains and runner.validation:
         held = feeds[runner.validation.dataset_name or dataset.name]
-        validation = open_source(job, held, blueprint, model, Holdout(share, True) if share else None)
+        validation = open_source(job, held, blueprint, model, Holdout(share, True) if share else None, True)
         _check_watched_metric(job, runner, Scores(model, validation.layout.scoring))
-    source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None)
+    source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None, runner.trains)
+    if isinstance(model, Chooser) and not blueprint.vocabulary:
+        vocabulary = _vocabulary(job, runner, source, model, shelf if resumes else origin, trained)
+        model = (blueprint := dataclasses.replace(blueprint, vocabulary=vocabulary)).build(job.config.seed)
     tuning = Tuning.plan(job, runner, model, partial(_first_batch, source, model)) if runner.trains else Tuning()
     return Task(runner, phase, blueprint, source, validation, shelf, origin, resumes, started, tuning)
 
@@ -115,19 +130,56 @@ def _transform(
 
     recipe, earlier = recipe_of(job, feed.dataset, choice.model.labels), trained.transform if trained else None
     if isinstance(start, Shelf):
-        for path in reversed(start.contents()):
-            with suppress(CheckpointError):  # resuming will tell
-                if (own := transform_of(Checkpoint.open(path))) and own.recipe.to_json() == recipe.to_json():
-                    return own
+        if (own := _latest(start, transform_of)) and own.recipe.to_json() == recipe.to_json():
+            return own
     elif trained is None and isinstance(start, AnyPath):
         earlier = transform_of(open_checkpoints(start)[-1])
     return fitted(job, feed, recipe, _held_share(runner), earlier)
 
 
+def _vocabulary(
+    job: Job, runner: Runner, source: Source, model: Chooser, start: object, trained: Blueprint | None
+) -> Vocabulary:
+    """A run that resumes keeps its own. One that goes on from a whole model adds to that model's."""
+    if runner.periods or not runner.trains:
+        key, problem = (
+            (
+                "periods",
+                "its items are counted once, so later periods' could never be chosen. Fine-tune on each instead.",
+            )
+            if runner.periods
+            else ("init_model_path", "Paddle's weights do not tell what its items are. Fine-tune from them first.")
+        )
+        raise job.places.error(("runner", runner.name, key), f"the model chooses among items, and {problem}")
+    if isinstance(start, Shelf) and (own := _latest(start, vocabulary_of)):
+        return own
+    earlier = trained.vocabulary if trained and runner.init_model_path else None
+    return count_items(source, model.choices, job.config.seed, earlier)
+
+
+def _latest(shelf: Shelf, part: Callable[[Checkpoint], T]) -> T | None:
+    for path in reversed(shelf.contents()):
+        with suppress(CheckpointError):  # resuming will tell
+            return part(Checkpoint.open(path))
+    return None
+
+
+def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
+    read = {slot for group in group_tables(model.tables, blueprint.schema) for slot in group.slots}
+    unread = [slot for slot in blueprint.schema.sparse if slot not in (*read, *model.optional)]
+    if unread and blueprint.choice.code is None:
+        place = job.places.of("dataset", phase.dataset_name)
+        log.info("%s: model %s does not read %s.", place, quote(blueprint.choice.name), listing(unread))
+
+
 def _check_tasks(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
-    if len(labels := blueprint.schema.labels) > 1 and isinstance(model, Factorization):
+    if (
+        len(labels := blueprint.schema.labels) > model.tasks
+        and blueprint.choice.code is None
+        and model.labels != "none"
+    ):
         problem = f"model {quote(blueprint.choice.name)} has one output, and there are {len(labels)} labels."
-        raise job.places.error(("phase", phase.name, "model"), f"{problem} Use dnn, which has one for each.")
+        raise job.places.error(("phase", phase.name, "model"), f"{problem} Use one of {listing(MANY_LABELS)}.")
 
 
 def _first_batch(source: Source, model: Model) -> Batch:

@@ -9,7 +9,10 @@ from slotrec.config import Validation
 
 log = logging.getLogger("slotrec")
 
-_GOALS = {"min": "loss|error|mae|mse|nll|entropy|perplexity", "max": "auc|accuracy|recall|precision|f1|ndcg|mrr|hit"}
+_GOALS = {
+    "min": "loss|error|mae|mse|nll|entropy|perplexity",
+    "max": "auc|accuracy|recall|precision|f1|ndcg|mrr|hit|hr@|map|spearman|pos_neg",
+}
 
 
 def usual_goal(metric: str) -> str | None:

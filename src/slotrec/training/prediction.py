@@ -1,7 +1,7 @@
 """A checkpoint's predictions for rows that need no labels, in their order."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +17,7 @@ from slotrec.core.wording import count, listing, quote, suggest
 from slotrec.data import DataFile, Layout, Source, Table
 from slotrec.data.sheet import BLOCK_ROWS, Dialect
 from slotrec.metrics.base import Arrays
-from slotrec.metrics.click import TaskMetrics
+from slotrec.metrics.click import ClickMetrics, TaskMetrics
 from slotrec.training.blueprint import Blueprint, ModelChoice
 from slotrec.training.compute import Compute
 from slotrec.training.datasets import id_rules
@@ -46,7 +46,7 @@ class Scorer:
         self.network = Network(self.blueprint, None, self._seed, "cpu")
         self.network.load(checkpoint)
         runner = Runner.model_validate({"name": "", "class": "infer", "phases": ""})
-        self._compute = Compute.choose(runner, Phase(name="", model="", dataset_name=""))
+        self.compute = Compute.choose(runner, Phase(name="", model="", dataset_name=""))
         self.tasks = [metric for metric in self.network.model.metrics() if isinstance(metric, TaskMetrics)]
         labels = self.blueprint.schema.labels
         self.names = (
@@ -56,20 +56,25 @@ class Scorer:
             self.names if len(set(self.names)) == len(self.names) else [f"prediction_{t.output}" for t in self.tasks]
         )
 
+        if places := self.network.model.places:
+            self.names = [f"prediction_{place}" for place in range(1, places + 1)]
+
     @contextmanager
     def running(self) -> Iterator[Callable[[Batch], Arrays]]:
         """Gives the function from a batch to the model's outputs."""
-        with (stepper := Stepper(self.network, self._compute, False, judged=False)).running():
+        with (stepper := Stepper(self.network, self.compute, False, judged=False)).running():
             yield lambda batch: stepper.step(stepper.prepare(batch, (self._seed, 0, 0)))[1]
 
     def values(self, outputs: Arrays, rows: int) -> NDArray[np.float32]:
         """A model that has no metrics for a task gives its `logit`, or else its first output, as it is."""
         labels = self.blueprint.schema.labels
         found = [task.predictions(task.scores(outputs, rows, task.column(labels))) for task in self.tasks]
-        if not found and (plain := outputs.get("logit", next(iter(outputs.values())))).size != rows:
+        if not found and (plain := outputs.get("logit", next(iter(outputs.values())))).size != rows * len(self.names):
             problem = f"model {quote(self.blueprint.choice.name)} returns {listing(outputs)}, and not one number a row."
             raise ConfigError(f"{problem}\nTo get all its outputs, use an infer runner's runner_result_dump_path.")
-        values = np.column_stack(found or [plain.ravel()]).astype(np.float32)
+        values = (np.column_stack(found) if found else plain.reshape(rows, -1)).astype(np.float32)
+        if self.network.model.places:
+            values = ClickMetrics().predictions(values) * outputs["present"]
         if not np.isfinite(values).all():
             raise DataError("a prediction is not a finite number. Check for values far larger than those of training.")
         return values
@@ -83,24 +88,34 @@ class Scorer:
         transform = self.blueprint.transform
         return float((lacking | (ids == transform.rare_id) if transform else lacking).mean())
 
-    def layout(self, dialect: Dialect) -> Layout:
+    def layout(self, dialect: Dialect, without: Collection[str] = ()) -> Layout:
+        """For a model that was trained on a log or a text, that of a table with a column for each slot."""
         blueprint, transform = self.blueprint, self.blueprint.transform
+        schema = blueprint.schema.only([name for name in blueprint.schema.inputs if name not in without])
         layout = Layout(
-            schema=replace(blueprint.schema, labels=(), real=()),
+            schema=replace(schema, labels=(), real=()),
             format="libfm" if blueprint.schema.sparse == ("features",) and self._took_libfm() else "slot",
             padding=blueprint.padding,
             hash_ids=blueprint.hash_ids,
-            rules=id_rules(self.network.model, blueprint.schema),
+            rules=id_rules(self.network.model, schema),
         )
+        if blueprint.log:
+            from slotrec.data.logs.columns import transform_of
+
+            transform = transform_of(blueprint.log, schema)
         if transform is None:
             return layout
+        if without:
+            features = {name: own for name, own in transform.recipe.features.items() if name not in without}
+            transform = replace(transform, recipe=replace(transform.recipe, features=features))
         dialect = replace(dialect, header=transform.recipe.header if dialect.header is None else dialect.header)
-        return replace(layout, format="table", table=Table(transform=transform, dialect=dialect))
+        schema = replace(transform.schema, labels=(), real=())
+        return replace(layout, schema=schema, format="table", table=Table(transform=transform, dialect=dialect))
 
     def predict_files(
         self, files: Sequence[DataFile], dialect: Dialect, keep: Sequence[str] = ()
     ) -> Iterator[Predicted]:
-        if not (layout := self.layout(dialect)).table:
+        if not (layout := self.layout(dialect, self.network.model.optional)).table:
             return self._predict(_slot_rows(files, layout, keep))
         from slotrec.data.sheets import SheetSplits, looked_at
         from slotrec.data.sheets.blocks import columns_of
@@ -125,7 +140,7 @@ class Scorer:
                 log.warning("%s: no prediction for %s with nothing but separators.", task[0], count(chunk.blank, "row"))
             return block.rows, {name: chunk.columns[name] for name in keep}
 
-        workers = self._compute.threads // 2
+        workers = self.compute.threads // 2
         return self._predict(ordered_map(read, loaders, workers=workers, depth=2 * workers + 2))
 
     def _predict(self, rows: Any) -> Iterator[Predicted]:

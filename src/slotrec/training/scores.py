@@ -7,17 +7,18 @@ from slotrec.core.wording import listing, quote
 from slotrec.data import Scoring
 from slotrec.metrics import ClickMetrics, Metric
 from slotrec.metrics.base import Arrays, part_of, results_of
-from slotrec.metrics.groups import BySegment, GroupAUC
+from slotrec.metrics.groups import BySegment, GroupMetrics
 from slotrec.models import Model
 
 
 def metrics_of(model: Model, scoring: Scoring, training: bool) -> list[Metric]:
-    """The model's own, and what the dataset adds. Training has no GAUC, whose memory grows with the rows."""
+    """The model's own, and what the dataset adds. Training leaves out those that rank all items or keep every row."""
     metrics = model.metrics()
     for task in [metric for metric in metrics if isinstance(metric, ClickMetrics)]:
         task.more += [name for name in scoring.metrics if name in task.OTHERS]
-        if scoring.group is not None and not training:
-            metrics.append(GroupAUC(task))
+        if scoring.group is not None:
+            metrics.append(GroupMetrics(task, scoring.metrics))
+    metrics = [metric for metric in metrics if metric.in_training or not training]
     return [*metrics, *(BySegment(column, metrics) for column in scoring.segments)]
 
 
@@ -27,12 +28,12 @@ class Scores:
     def __init__(self, model: Model, scoring: Scoring, training: bool = False) -> None:
         self.metrics = metrics_of(model, scoring, training)
         self._own_loss = type(model).loss is not Model.loss
-        self.rows, self.loss_sum = 0, 0.0
+        self.rows, self.loss_sum, self._judged = 0, 0.0, scoring.judged
 
     def update(self, loss: float, outputs: Arrays, batch: Batch) -> None:
         self.rows += len(batch)
         self.loss_sum += loss * len(batch)
-        for metric in self.metrics:
+        for metric in self.metrics if self._judged else ():
             try:
                 metric.update(outputs, batch)
             except KeyError as error:
@@ -46,6 +47,8 @@ class Scores:
                 ) from None
 
     def result(self) -> dict[str, float | None]:
+        if not self._judged:
+            return {}
         values = results_of(self.metrics)
         if self._own_loss or "logloss" not in values:
             values.setdefault("loss", self.loss_sum / self.rows if self.rows else None)

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from slotrec.core import Bags, Batch, ConfigError, TrainingError
+from slotrec.core import Bags, Batch, ConfigError, Ragged, TrainingError
 from slotrec.core.kernels import aligned_empty
 from slotrec.core.wording import quote
 from slotrec.metrics.base import Arrays
@@ -23,7 +23,8 @@ from slotrec.models import MLP, Inputs, Model, Outputs
 from slotrec.models.arithmetic import Arithmetic
 from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Looked
-from slotrec.tables import plan_lookup, pool, spread
+from slotrec.tables import Lookup, plan_lookup, pool, spread
+from slotrec.tables.group import TableGroup
 from slotrec.tables.lookup import check_vocabulary
 from slotrec.training.compute import Compute, Lanes, open_lanes, share
 from slotrec.training.exchange import Exchange, Prepared, Update
@@ -61,6 +62,9 @@ class Stepper:
         # Without an MLP a fused step is no more work than reading its rows, which gets half of the cores.
         shallow = self._fused and not any(isinstance(layer, MLP) for layer in self._model.modules())
         self._most_lanes = max(compute.threads // (2 if shallow else 1), 1) if self._row_wise else 1
+        self._optional = [
+            slot for table in network.tables for slot in table.group.slots if slot in self._model.optional
+        ]
         self._lanes: Lanes
 
     @contextmanager
@@ -75,8 +79,11 @@ class Stepper:
 
     def prepare(self, batch: Batch, key: tuple[int, int, int]) -> Prepared:
         """The part of a step that reads no weights, and so can run ahead."""
-        if type(self._model).sample is not Model.sample:
+        if type(self._model).sample is not Model.sample and (self._judged or not self._model.samples_to_judge):
             batch = self._model.sample(batch, np.random.default_rng([*key[:2], _SAMPLING, key[2]]), self.training)
+        for slot in self._optional:
+            if slot not in batch.schema.sparse:
+                batch = batch.with_slot(slot, Ragged.from_array(np.empty((len(batch), 0))))
         lookups, counts = [plan_lookup(table.group, batch) for table in self._network.tables], []
         if self.training and self._network.bounded:
             clicks = (
@@ -187,7 +194,7 @@ class Stepper:
         return loss
 
     def _inputs(self, prepared: Prepared, bags: list[Bags], rows: slice) -> tuple[Inputs, list[_Leaf]]:
-        device, leaves, looked = self._network.device, [], {}
+        device, leaves, looked, offered = self._network.device, [], dict[str, Looked](), dict[str, Looked]()
 
         def leaf(array: NDArray[np.float32], found: Bags, columns: slice, whole: bool = False) -> Tensor:
             leaves.append(
@@ -195,14 +202,21 @@ class Stepper:
             )
             return leaves[-1].tensor
 
-        for table, lookup, found in zip(self._network.tables, prepared.lookups, bags, strict=True):
-            group = table.group
+        def read(group: TableGroup, lookup: Lookup, found: Bags, size: int) -> Iterator[tuple[str, Looked]]:
             for name, columns in group.columns.items():
-                shape = (rows.stop - rows.start, lookup.per_row, group.specs[name].dim)
+                shape = (size, lookup.per_row, group.specs[name].dim)
                 fields = leaf(pool(found, columns).reshape(shape), found, columns)
                 whole = leaf(found.vectors[:, columns].copy(), found, columns, True) if group.spec.whole else None
-                looked[name] = Looked(fields, group.pooled, lookup.spans, lookup.lengths, whole)
-        return Inputs(prepared.batch, rows, looked, device, self._look_up), leaves
+                yield name, Looked(fields, lookup.pooled, lookup.spans, lookup.lengths, whole)
+
+        candidates = prepared.batch.candidates
+        every = slice(0, len(candidates or ()))
+        for table, lookup, found in zip(self._network.tables, prepared.lookups, bags, strict=True):
+            looked.update(read(table.group, lookup, found, rows.stop - rows.start))
+            if more := lookup.candidates:
+                offered.update(read(table.group, more, more.bags(every, found.vectors, found.gradient), every.stop))
+        shared = None if candidates is None else Inputs(candidates, every, offered, device, self._look_up)
+        return Inputs(prepared.batch, rows, looked, device, self._look_up, shared), leaves
 
     def _look_up(self, name: str, ids: Tensor, slot: str | None) -> Tensor:
         number, table = next((n, table) for n, table in enumerate(self._network.tables) if name in table.group.specs)

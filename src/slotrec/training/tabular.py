@@ -10,7 +10,7 @@ from slotrec.config import Dataset, Job
 from slotrec.core import Batch
 from slotrec.core.wording import count, listing, quote
 from slotrec.data import DataFile, Holdout, Layout, Order, Source, Table
-from slotrec.data.sheet import Dialect
+from slotrec.data.sheet import dialect_of
 from slotrec.features import Recipe, Transform, fit_transform
 from slotrec.models.base import Labels
 from slotrec.training.compute import usable_cores
@@ -40,11 +40,8 @@ def table_of(job: Job, dataset: Dataset, transform: Transform) -> Table:
     ]:
         problem = f"the model was trained for the labels {listing(trained)}."
         raise job.places.error(("dataset", dataset.name, "label"), f"{problem} Declare as many, of the same kinds.")
-    dialect = Dialect(
-        format=dataset.format, delimiter=dataset.delimiter, decimal=dataset.decimal, encoding=dataset.encoding,
-        header=dataset.header if "header" in dataset.model_fields_set else transform.recipe.header,
-        quoting=dataset.quoting,
-    )  # fmt: skip
+    header = dataset.header if "header" in dataset.model_fields_set else transform.recipe.header
+    dialect = replace(dialect_of(dataset), header=header)
     return Table(transform=transform, dialect=dialect, labels=labels, weight=dataset.weight)
 
 

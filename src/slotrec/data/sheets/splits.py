@@ -38,14 +38,20 @@ def head_of(file: DataFile) -> bytes:
     return head
 
 
+def in_encoding(file: DataFile, encoding: str | None) -> DataFile:
+    """A byte order mark overrules it."""
+    if encoding in (None, "utf-8", "utf-8-sig") or head_of(file).startswith(codecs.BOM_UTF8):
+        return file
+    return replace(file, encoding=encoding, packing=file.packing or encoding)
+
+
 def look(file: DataFile, dialect: Dialect, wanted: Collection[str]) -> DataFile:
     """`wanted` are columns by which to know the header."""
     if file.packing == "parquet" or (dialect.format == "parquet" and file.size):
         return replace(file, sheet=parquet.look(file))
     if file.holds_records:
         raise DataError(f"{file}: this is a RecordIO file, and features are made of a table. Give the table itself.")
-    if dialect.encoding not in (None, "utf-8", "utf-8-sig") and not head_of(file).startswith(codecs.BOM_UTF8):
-        file = replace(file, encoding=dialect.encoding, packing=file.packing or dialect.encoding)
+    file = in_encoding(file, dialect.encoding)
     if b"\0" in (head := head_of(file))[:4096]:
         fix = (
             "If it is UTF-16 without a byte order mark, set encoding to utf-16-le. Otherwise save it as CSV or Parquet."
@@ -135,3 +141,12 @@ class SheetSplits:
             yield lambda: parse(run_between(file, sheet, split.part))
         else:
             yield from (partial(parse, run) for run in runs_of(file, sheet))
+
+
+def chunks_of(
+    files: Sequence[DataFile], dialect: Dialect, columns: Collection[str]
+) -> Iterator[tuple[DataFile, Chunk]]:
+    """Some columns of every row, in order and on the calling thread."""
+    splits = SheetSplits([file if file.sheet else look(file, dialect, columns) for file in files])
+    for split in map(splits.__getitem__, range(len(splits))):
+        yield from ((split.file, load()) for load in splits.loaders(split, places_of(split.file, columns)))

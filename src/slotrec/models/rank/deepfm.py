@@ -5,10 +5,10 @@ from torch import Tensor
 
 from slotrec.core import Schema
 from slotrec.models.base import Axis
-from slotrec.models.fields import DeepOptions
 from slotrec.models.fused import Deep, Work
 from slotrec.models.inputs import Inputs
 from slotrec.models.linear import Array
+from slotrec.models.options import DeepOptions
 from slotrec.models.rank.fm import FM
 
 

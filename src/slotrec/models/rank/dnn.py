@@ -5,10 +5,11 @@ from torch import Tensor
 
 from slotrec.core import Schema
 from slotrec.models.base import Axis
-from slotrec.models.fields import DeepOptions, FieldOptions, Fields, Size
+from slotrec.models.fields import FieldOptions, Fields
 from slotrec.models.fused import Deep, FusedModel, Work, log_loss
 from slotrec.models.inputs import Inputs
 from slotrec.models.linear import Array
+from slotrec.models.options import DeepOptions, Size
 
 
 class DNN(FusedModel):

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 from slotrec.core import Schema
 from slotrec.models.factorization import Factorization, LinearOptions
-from slotrec.models.fields import Size
+from slotrec.models.options import Size
 
 
 class FM(Factorization):

@@ -1,0 +1,24 @@
+# ssr on MovieLens 100K, ranking all films that a user has not rated. README.md tells how to run it.
+dataset:
+  - name: train
+    data_path: "{workspace}/movielens_100k/sequences.txt*"
+    batch_size: 512
+    sessions: {user: true, part: train, history: 12}
+  - {name: valid, batch_size: 512, sessions: {part: valid}}
+  - {name: test, batch_size: 512, sessions: {part: test}}
+hyper_parameters:
+  optimizer: {class: Adam, learning_rate: 0.003}
+  sparse_feature_dim: 32
+  hidden_size: 32
+  neg_num: 512
+  recall_k: 10
+phase: [{name: train, model: ssr}, {name: test}]
+runner:
+  - name: train
+    class: train
+    phases: train
+    epochs: 8
+    validation: {dataset_name: valid, metric: ndcg@10, patience: 2, decay_factor: 0.3, decay_patience: 1}
+    save_checkpoint_path: model/ssr
+    keep_checkpoints: 1
+  - {name: test, class: infer, phases: test}

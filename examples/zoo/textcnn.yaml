@@ -1,0 +1,20 @@
+# textcnn on the TREC questions; a tenth of the training ones choose the epoch. README.md tells how to run it.
+dataset:
+  - name: train
+    data_path: "{workspace}/trec/train.txt*"
+    batch_size: 50
+    text: {lines: labelled}
+  - {name: test, data_path: "{workspace}/trec/test.txt*"}
+hyper_parameters:
+  optimizer: {class: Adam, learning_rate: 0.002}
+  emb_dim: 64
+phase: [{name: train, model: textcnn}, {name: test}]
+runner:
+  - name: train
+    class: train
+    phases: train
+    epochs: 15
+    validation: {holdout: 0.1, metric: accuracy, patience: 4, decay_factor: 0.5, decay_patience: 2}
+    save_checkpoint_path: model/textcnn
+    keep_checkpoints: 1
+  - {name: test, class: infer, phases: test}

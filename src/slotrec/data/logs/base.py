@@ -1,0 +1,59 @@
+"""What the converters of logs and text share: lines as Arrow text, and bags as columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from slotrec.core import Ragged
+from slotrec.core.lines import clean_lines
+from slotrec.data.samples import Column, Outputs, Samples
+from slotrec.data.splits import Text
+
+QUERIES_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class TextLines:
+    """The lines that are not blank, and the byte that each starts at. One in `faults` is empty."""
+
+    lines: Any
+    starts: NDArray[np.int64]
+    faults: dict[int, str]
+
+    @classmethod
+    def of(cls, text: Text) -> "TextLines":
+        (starts, lines), faults = clean_lines(raw := text.data[: text.size].tobytes()), {}
+        if b"\0" in raw or not _is_utf8(raw):
+            for number, line in enumerate(lines):
+                if b"\0" in line or not _is_utf8(line):
+                    faults[number], lines[number] = (
+                        "this is not UTF-8 text.\nSave it so, or set the dataset's encoding.",
+                        b"",
+                    )
+        return cls(
+            pc.utf8_trim_whitespace(pa.array(lines, pa.binary()).cast(pa.string())), np.array(starts, np.int64), faults
+        )
+
+
+def samples_of(outputs: Outputs, slots: Mapping[str, Ragged | NDArray[Any]]) -> Samples:
+    """An array has a value, or a row of values, for each sample."""
+    columns = []
+    for name in (output if isinstance(output, str) else output.name for output in outputs):
+        if isinstance(own := slots[name], Ragged):
+            columns.append(Column(name, own.values, own.lengths))
+        else:
+            columns.append(Column(name, own.ravel(), np.full(len(own), own.shape[1] if own.ndim > 1 else 1)))
+    return Samples(columns)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

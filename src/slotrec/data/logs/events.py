@@ -1,0 +1,124 @@
+"""Reading a table of interactions, or lines of sessions, into each user's items in order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from slotrec.config import Dataset
+from slotrec.config.logs import Interactions, Sessions
+from slotrec.core import Ragged
+from slotrec.data.converted import texts_of
+from slotrec.data.files import DataFile
+from slotrec.data.logs.base import TextLines
+from slotrec.data.sheet import dialect_of
+from slotrec.data.sheets.splits import chunks_of, sheet_of
+from slotrec.data.splits import SPLIT_BYTES
+from slotrec.features import Cells
+from slotrec.features.cells import Ids
+from slotrec.features.times import seconds_of
+
+Bad = tuple[Callable[[], str], str]  # a row's place, and what is wrong with it
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some events. `texts` has Arrow arrays of how the "user" and the "item" are spelt."""
+
+    users: Ids
+    items: Ids
+    texts: dict[str, Any]
+    bad: list[Bad]
+    times: NDArray[np.float64] | None = None
+    ratings: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True)
+class Events:
+    """A bag of items for each user, in the order in which the files first have them. `ratings` go with its values."""
+
+    users: Ids
+    items: Ragged
+    ratings: NDArray[np.float32]
+    bad: list[Bad] = field(default_factory=list)
+    below: int = 0  # events under min_rating
+
+
+def read_events(files: Sequence[DataFile], dataset: Dataset) -> Events:
+    parts = [Part(np.empty(0, np.int64), np.empty(0, np.int64), {}, [])]
+    parts += (replace(part, texts={}) for part in parts_of(files, dataset))
+    users, items = np.concatenate([part.users for part in parts]), np.concatenate([part.items for part in parts])
+    times, ratings = (
+        np.concatenate([np.zeros(p.users.size) if (own := getattr(p, name)) is None else own for p in parts])
+        for name in ("times", "ratings")
+    )
+    least = dataset.interactions.min_rating if dataset.interactions else None
+    kept = np.arange(users.size) if least is None else np.flatnonzero(ratings.astype(np.float32) >= np.float32(least))
+    ids, firsts, places = np.unique(users[kept], return_index=True, return_inverse=True)
+    order, by_first = kept[np.lexsort((times[kept], firsts[places]))], np.argsort(firsts)
+    bags = Ragged.from_lengths(items[order], np.bincount(places, minlength=ids.size)[by_first])
+    bad = [row for part in parts for row in part.bad]
+    return Events(ids[by_first], bags, ratings[order].astype(np.float32), bad, users.size - kept.size)
+
+
+def parts_of(files: Sequence[DataFile], dataset: Dataset) -> Iterator[Part]:
+    if dataset.interactions:
+        return _of_table(files, dataset, dataset.interactions)
+    assert dataset.sessions is not None
+    return _of_lines(files, dataset.sessions)
+
+
+def _of_table(files: Sequence[DataFile], dataset: Dataset, log: Interactions) -> Iterator[Part]:
+    columns = [name for name in (log.user, log.item, log.time, log.rating) if name is not None]
+    for file, chunk in chunks_of(files, dialect_of(dataset), columns):
+        cells = Cells(chunk.columns, chunk.rows, sheet_of(file).decimal, dataset.missing_values)
+        (users, no_user), (items, no_item) = cells.ids(log.user), cells.ids(log.item)
+        times = None if log.time is None else _times(cells, log.time, log.time_format)
+        ratings = None if log.rating is None else cells.numbers(log.rating)
+        lacking = [no_user, no_item, *(np.isnan(own) for own in (times, ratings) if own is not None)]
+        for name, rows in zip(columns, lacking, strict=True):
+            cells.blame(name)(np.flatnonzero(rows), "and an interaction needs it.\nFill it in, or remove the row.")
+        bad = [(row, (own.place, own.problem)) for row, own in chunk.bad]
+        bad += [(row, (partial(chunk.place, row), problem)) for row, problem in cells.faults.items()]
+        good = np.delete(np.arange(chunk.rows), list(cells.faults))
+        yield Part(
+            users[good], items[good], {"user": chunk.columns[log.user], "item": chunk.columns[log.item]},
+            [own for _, own in sorted(bad, key=lambda pair: pair[0])],
+            *(None if own is None else own[good] for own in (times, ratings)),
+        )  # fmt: skip
+
+
+def _times(cells: Cells, name: str, format: str | None) -> NDArray[np.float64]:
+    """Only their order matters, so any numbers will do."""
+    column = cells.columns[name]
+    if not format and not pa.types.is_temporal(column.type):
+        trial = cells.fresh()
+        if not np.isnan(numbers := trial.numbers(name)).all():
+            cells.faults = trial.faults | cells.faults
+            return numbers
+    return seconds_of(cells, name, format)
+
+
+def _of_lines(files: Sequence[DataFile], sessions: Sessions) -> Iterator[Part]:
+    """Without a user of its own, a line has its number for one."""
+    before = 0
+    for text in texts_of(files, SPLIT_BYTES):
+        found = TextLines.of(text)
+        tokens = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(found.lines, "[,;]", " ")))
+        cells = Cells({"items": tokens}, len(tokens), missing_values=())
+        cells.faults |= found.faults
+        bags, spelt = cells.spelt_bags("items", " ")
+        lines = np.repeat(np.arange(len(bags)), bags.lengths)
+        is_user = (np.arange(lines.size) == bags.offsets[lines]) & sessions.user
+        users = bags.firsts() if sessions.user else before + 1 + np.arange(len(bags))
+        good = ~is_user & ~np.isin(lines, list(cells.faults))
+        bad: list[Bad] = [(partial(text.where, int(found.starts[n])), why) for n, why in sorted(cells.faults.items())]
+        yield Part(
+            users[lines[good]], bags.values[good], {"user": spelt.filter(is_user), "item": spelt.filter(good)}, bad
+        )
+        before += len(bags)

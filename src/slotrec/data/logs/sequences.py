@@ -1,0 +1,193 @@
+"""Each user's sequence of items as rows: a history, and what came next."""
+
+import logging
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slotrec.config import Dataset
+from slotrec.config.logs import Interactions
+from slotrec.core import Batch, DataError, DenseSlot, Ragged
+from slotrec.core.wording import count, quote
+from slotrec.data.files import DataFile
+from slotrec.data.logs.base import QUERIES_AT_ONCE, samples_of
+from slotrec.data.logs.events import Events, parts_of, read_events
+from slotrec.data.samples import Converter, Outputs, Samples, Seed
+from slotrec.data.source import BAD_LINES_SHOWN
+from slotrec.features.cells import Ids
+
+log = logging.getLogger("slotrec")
+
+_ROWS_A_BLOCK, _REDRAWS = 8192, 32
+_ENDS = {"all": (None, 0), "train": (None, 2), "valid": (2, 1), "test": (1, 0)}  # counted back from a user's last
+
+
+@dataclass(frozen=True)
+class Targets:
+    """For each row its user's number, and the run of `items.values` that it predicts. Its history ends at `known`."""
+
+    events: Events
+    users: Ids
+    starts: Ids
+    stops: Ids
+    known: Ids
+
+    @cached_property
+    def catalogue(self) -> tuple[Ids, Ids, Ids]:
+        """The distinct items, their counts, and the sorted keys of the pairs of a user and an item."""
+        bags = self.events.items
+        ids, places, counts = np.unique(bags.values, return_inverse=True, return_counts=True)
+        return ids, counts, np.unique(np.repeat(np.arange(len(bags)), bags.lengths) * ids.size + places)
+
+
+class SequenceRows(Converter):
+    """It holds the whole log: 12 bytes an event, and 32 a row."""
+
+    whole = True
+
+    def __init__(self, dataset: Dataset, earlier: Sequence[DataFile]) -> None:
+        super().__init__()
+        keys = dataset.interactions or dataset.sessions
+        assert keys is not None
+        self.name, self._dataset, self._keys, self._earlier = f"dataset {quote(dataset.name)}", dataset, keys, earlier
+        self._threshold = keys.threshold if isinstance(keys, Interactions) else None
+        self._list = keys.list_length if isinstance(keys, Interactions) else None
+        self._scored = keys.part in ("valid", "test") or bool(keys.earlier_path)
+        self._labelled = bool(keys.negatives) or self._threshold is not None
+        self._held: tuple[tuple[DataFile, ...], Targets] | None = None
+        self._lock = threading.Lock()
+        self.outputs: Outputs = (
+            *["user"] * (keys.user is not False),
+            *["history"] * bool(keys.history and not self._list),
+            "item",
+        )
+        if self._list:
+            self.outputs += (DenseSlot("labels", (self._list,)),)
+        elif self._labelled or (self._scored and not keys.repeats):
+            self.outputs += ("label" if self._labelled else "seen",)
+
+    def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:
+        return (part.texts[slot] for part in parts_of([*self._earlier, *files], self._dataset) if slot in part.texts)
+
+    def stream(self, files: Sequence[DataFile], seed: Seed) -> Generator[Samples]:
+        with self._lock:
+            if self._held is None or self._held[0] != tuple(files):
+                self._held = tuple(files), self._targets(files)
+            targets, generator = self._held[1], np.random.default_rng(seed)
+        shown = (*range(BAD_LINES_SHOWN), most := self._dataset.max_bad_rows)  # finding a line's number takes time
+        if bad := targets.events.bad[: most + 1]:
+            yield Samples(
+                [], None, [(None, f"{at()}: {why}" if n in shown else why) for n, (at, why) in enumerate(bad)]
+            )
+        order = np.arange(targets.users.size) if self._scored else generator.permutation(targets.users.size)
+        size = max(_ROWS_A_BLOCK // (1 + self._keys.negatives), 1)
+        for start in range(0, order.size, size):
+            yield samples_of(self.outputs, self._rows(targets, order[start : start + size], generator))
+
+    def queries(self, files: Sequence[DataFile]) -> Generator[Batch]:
+        """A row for each user, with all its items as known and none to predict."""
+        if (events := read_events(files, self._dataset)).bad:
+            raise DataError(f"{events.bad[0][0]()}: {events.bad[0][1]}")
+        ends = events.items.offsets[1:]
+        targets = Targets(events, np.arange(ends.size), ends, ends, ends)
+        for start in range(0, ends.size, QUERIES_AT_ONCE):
+            slots = self._slots(targets, targets.users[start : start + QUERIES_AT_ONCE], not self._keys.repeats)
+            yield Batch.of_slots(slots | {"user": Ragged.from_array(slots["user"])})
+
+    def _targets(self, files: Sequence[DataFile]) -> Targets:
+        keys, events = self._keys, read_events(files, self._dataset)
+        own, first = events.items.lengths, int(bool(keys.history) and not self._list and self._threshold is None)
+        if keys.earlier_path:
+            events = _after(read_events(self._earlier, self._dataset), events)
+        (begins, ends), unit = (events.items.offsets[:-1], events.items.offsets[1:]), self._list or 1
+        furthest, nearest = _ENDS[keys.part]
+        low = np.maximum(ends - (furthest * unit if furthest else own), begins + (first and not keys.earlier_path))
+        high, (least, most) = ends - nearest * unit, (round(share * own.size) for share in keys.span)
+        width = self._list or (own.max(initial=1) if keys.earlier_path and not self._labelled else keys.stride)
+        rows = np.maximum(-(-(high - low) // width), 0)[least:most]
+        users = np.repeat(np.arange(least, most), rows)
+        stops = high[users] - (np.repeat(rows.cumsum(), rows) - 1 - np.arange(users.size)) * width
+        starts = np.maximum(stops - width, low[users])
+        targets = Targets(events, users, starts, stops, low[users] if keys.earlier_path else stops - 1)
+        self._tell(targets, int((rows == 0).sum()), rows.size)
+        return targets
+
+    def _tell(self, targets: Targets, without: int, users: int) -> None:
+        events, who = targets.events, "user" if "user" in self.outputs else "session"
+        remarks = [f"{count(events.below, 'event')} under min_rating left out"] * bool(events.below)
+        remarks += [f"{count(without, who)} with too few items to give a row"] * bool(without)
+        log.info("%s: %s.", self.name, "; ".join([f"{count(users, who)}, part {self._keys.part}", *remarks]))
+        if "seen" in self.outputs and targets.users.size:
+            seen = events.items.runs(events.items.offsets[targets.users], targets.known)
+            last = np.repeat(events.items.values[targets.stops - 1], seen.lengths)
+            if again := np.unique(np.repeat(np.arange(len(seen)), seen.lengths)[seen.values == last]).size:
+                warning = (
+                    "%s: in %s the item was seen before, and so is never offered. To offer those, set repeats: true."
+                )
+                log.warning(warning, self.name, count(again, "row"))
+
+    def _slots(self, targets: Targets, rows: Ids, seen: bool) -> dict[str, Any]:
+        bags, known = targets.events.items, targets.known[rows]
+        begins = bags.offsets[targets.users[rows]]
+        return {
+            "user": targets.events.users[targets.users[rows]],
+            "history": bags.runs(np.maximum(known - self._keys.history, begins), known),
+            "item": bags.runs(targets.starts[rows], targets.stops[rows]),
+            "seen": bags.runs(begins if seen else known, known),
+        }
+
+    def _rows(self, targets: Targets, rows: Ids, generator: np.random.Generator) -> dict[str, Any]:
+        each, ratings = 1 + self._keys.negatives, targets.events.ratings
+        slots = self._slots(targets, np.repeat(rows, each), "seen" in self.outputs)
+        if self._keys.negatives:
+            items = np.column_stack(
+                [targets.events.items.values[targets.starts[rows]], self._negatives(targets, rows, generator)]
+            )
+            return slots | {"item": items.ravel(), "label": np.tile(np.arange(each) == 0, rows.size).astype(np.int64)}
+        if self._threshold is not None:
+            places = targets.starts[rows, None] + np.arange(self._list or 1)
+            liked = (ratings.take(places, mode="clip") >= np.float32(self._threshold)) & (
+                places < targets.stops[rows, None]
+            )
+            slots |= {"label": liked.astype(np.int64), "labels": liked.astype(np.float32)}
+        return slots
+
+    def _negatives(self, targets: Targets, rows: Ids, generator: np.random.Generator) -> Ids:
+        """[rows, negatives]: items that the user has nowhere in the log; with `repeats`, any but the row's own."""
+        (ids, counts, pairs), keys = targets.catalogue, self._keys
+        ends = np.cumsum(counts.astype(np.float64) ** keys.popularity_power)
+        users, own = (np.repeat(each[rows], keys.negatives) for each in (targets.users, targets.starts))
+        picks, again = np.empty(users.size, np.int64), np.arange(users.size)
+        for _ in range(_REDRAWS):
+            picks[again] = ends.searchsorted(generator.random(again.size) * ends[-1])
+            drawn = users[again] * ids.size + picks[again]
+            had = pairs.take(pairs.searchsorted(drawn), mode="clip") == drawn
+            again = again[ids[picks[again]] == targets.events.items.values[own[again]] if keys.repeats else had]
+        for place in again.tolist():  # of a user who has had nearly everything
+            had = pairs[slice(*pairs.searchsorted([users[place] * ids.size, (users[place] + 1) * ids.size]))] % ids.size
+            if not (
+                left := np.setdiff1d(
+                    np.arange(ids.size),
+                    ids.searchsorted(targets.events.items.values[own[place]]) if keys.repeats else had,
+                )
+            ).size:
+                raise DataError(f"{self.name}: a user has had every item, so none is a negative.\nSet repeats: true.")
+            picks[place] = generator.choice(left)
+        return ids[picks].reshape(rows.size, -1)
+
+
+def _after(earlier: Events, later: Events) -> Events:
+    """The later one's users, each with its earlier items first."""
+    order = np.argsort(earlier.users)
+    found = np.append(order, -1)[earlier.users[order].searchsorted(later.users)]
+    found = np.where(np.append(earlier.users, 0)[found] == later.users, found, -1)
+    empty = Ragged.from_array(np.empty((1, 0)))
+    every = Ragged.concat([empty, earlier.items, later.items])
+    bags = np.column_stack([found + 1, 1 + len(earlier.items) + np.arange(found.size)]).ravel()
+    joined = Ragged(every.values, every.offsets, np.concatenate([earlier.ratings, later.ratings])).take(bags)
+    items = Ragged(joined.values, joined.offsets[::2].copy())
+    return Events(later.users, items, joined.every_weight, earlier.bad + later.bad, earlier.below + later.below)

@@ -1,0 +1,161 @@
+"""Lines of text as rows: a word and a neighbour, a label and its text, or two words and how alike they are."""
+
+import logging
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from slotrec.config import Dataset
+from slotrec.core import Batch, DataError, DenseSlot, Ragged
+from slotrec.core.wording import count, quote
+from slotrec.data.converted import texts_of
+from slotrec.data.files import DataFile
+from slotrec.data.logs.base import QUERIES_AT_ONCE, TextLines, samples_of
+from slotrec.data.samples import Converter, Outputs, Samples, Seed
+from slotrec.data.splits import SPLIT_BYTES, Text
+from slotrec.features import Cells
+from slotrec.features.cells import Ids
+from slotrec.features.ngrams import with_ngrams
+
+log = logging.getLogger("slotrec")
+
+_OUTPUTS: dict[str, Outputs] = {
+    "prose": ("word", "item"), "labelled": ("label", "text"),
+    "pairs": ("word", "other", DenseSlot("similarity"), "item", "seen"),
+}  # fmt: skip
+_LABELLED = r"(?s)^(?P<labels>(?:__label__\S+\s*)+|\S*)(?P<text>.*)$"
+_PAIR = r"^(?P<word>[^\s,;]+)[\s,;]+(?P<other>[^\s,;]+)[\s,;]+(?P<similarity>[^\s;]+)$"
+
+
+class TextRows(Converter):
+    split_bytes = SPLIT_BYTES // 8  # a word makes several rows
+
+    def __init__(self, dataset: Dataset, files: Sequence[DataFile]) -> None:
+        super().__init__()
+        assert dataset.text is not None
+        self.name, self._keys, self._files = f"dataset {quote(dataset.name)}", dataset.text, files
+        self.outputs, self._lock = _OUTPUTS[dataset.text.lines], threading.Lock()
+        self._counts: tuple[Ids, NDArray[np.float64]] | None = None
+
+    def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:
+        for found in map(TextLines.of, texts_of(files, SPLIT_BYTES)):
+            if self._keys.lines != "labelled":
+                yield _words(found.lines)[1]
+            else:
+                yield _labels(_labelled(found.lines).field("labels")).flatten()
+
+    def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
+        found = TextLines.of(text)
+        if self._keys.lines == "prose":
+            slots, lines = self._neighbours(found, np.random.default_rng(seed))
+        else:
+            slots, lines = self._texts(found) if self._keys.lines == "labelled" else self._pairs(found)
+        refused = [(int(found.starts[line]), problem) for line, problem in sorted(found.faults.items())]
+        return replace(samples_of(self.outputs, slots), origins=found.starts[lines], refused=[*refused])
+
+    def queries(self) -> Generator[Batch]:
+        """A row for each line that is not blank: a text without a label, or words whose neighbours are sought."""
+        for text in texts_of(self._files, SPLIT_BYTES):
+            if (found := TextLines.of(text)).faults:
+                line, problem = next(iter(found.faults.items()))
+                raise DataError(f"{text.where(int(found.starts[line]))}: {problem}")
+            for start in range(0, len(found.lines), QUERIES_AT_ONCE):
+                lines = pc.replace_substring_regex(found.lines.slice(start, QUERIES_AT_ONCE), r"__label__\S+", "")
+                if self._keys.lines == "labelled":
+                    yield Batch.of_slots({"text": self._shortened(lines)})
+                else:
+                    words, spelt = _words(lines)
+                    bags = self._bags(words.values, spelt)
+                    yield Batch.of_slots({"word": Ragged(bags.values, bags.offsets[words.offsets]), "seen": words})
+
+    def _bags(self, ids: Ids, spelt: Any) -> Ragged:
+        return with_ngrams(ids, spelt, self._keys.ngrams) if self._keys.ngrams else Ragged.from_array(ids)
+
+    def _neighbours(self, found: TextLines, generator: np.random.Generator) -> tuple[dict[str, Any], Ids]:
+        """Each word with each of those within a random distance, once rare and surplus ones are left out."""
+        (words, spelt), (ids, chances) = _words(found.lines), self._chances()
+        places = ids.searchsorted(words.values).clip(max=chances.size - 1)
+        kept = np.flatnonzero(generator.random(places.size) < chances[places])
+        lines, window = np.repeat(np.arange(len(words)), words.lengths)[kept], self._keys.window
+        gaps = np.delete(np.arange(-window, window + 1), window)
+        others = np.arange(kept.size)[:, None] + gaps
+        near = np.abs(gaps) <= generator.integers(1, window + 1, (kept.size, 1))
+        near &= np.append(lines, -1)[np.where(others < 0, kept.size, np.minimum(others, kept.size))] == lines[:, None]
+        centres = np.nonzero(near)[0]
+        bags = self._bags(words.values[kept], spelt.take(kept))
+        return {"word": bags.take(centres), "item": words.values[kept][others[near]]}, lines[centres]
+
+    def _chances(self) -> tuple[Ids, NDArray[np.float64]]:
+        """Every word of the files, sorted, and how likely one occurrence of it is kept; then a 0."""
+        with self._lock:
+            if self._counts is None:
+                ids = np.empty(0, np.int64)
+                counts: NDArray[Any] = np.empty(0)
+                for text in texts_of(self._files, 8 * SPLIT_BYTES):
+                    more = _words(TextLines.of(text).lines)[0].values
+                    ids, places = np.unique(np.append(ids, more), return_inverse=True)
+                    counts = np.bincount(places, np.append(counts, np.ones(more.size)), ids.size)
+                frequent, keys = counts >= self._keys.min_count, self._keys
+                room = keys.subsample * counts[frequent].sum() / counts if keys.subsample else np.ones(ids.size)
+                self._counts = ids, np.append((np.sqrt(room) + room) * frequent, 0)
+                rare = count(int(counts[~frequent].sum()), "occurrence")
+                log.info(
+                    "%s: %s; %s of those under min_count are left out.",
+                    self.name,
+                    count(int(frequent.sum()), "word"),
+                    rare,
+                )
+            return self._counts
+
+    def _texts(self, found: TextLines) -> tuple[dict[str, Any], Ids]:
+        parts = _labelled(found.lines)
+        cells = Cells({"label": _labels(parts.field("labels"))}, len(parts), missing_values=())
+        labels, words = cells.bags("label", " "), self._shortened(parts.field("text"))
+        problem = "the line has a label and no word.\nWrite the label, a space or a tab, and the text."
+        found.faults.update(
+            dict.fromkeys(np.flatnonzero(words.lengths == 0).tolist(), problem) | cells.faults | found.faults
+        )
+        lines = np.delete(np.arange(len(parts)), list(found.faults))
+        return {"label": labels.take(lines), "text": words.take(lines)}, lines
+
+    def _shortened(self, texts: Any) -> Ragged:
+        """The first `length` of each."""
+        words = _words(texts)[0]
+        return words.runs(words.offsets[:-1], np.minimum(words.offsets[1:], words.offsets[:-1] + self._keys.length))
+
+    def _pairs(self, found: TextLines) -> tuple[dict[str, Any], Ids]:
+        """A line that starts with # is a comment."""
+        parts = pc.extract_regex(pc.utf8_lower(found.lines), _PAIR)
+        columns = {name: pc.struct_field(parts, name) for name in ("word", "other", "similarity")}
+        cells = Cells(columns, len(parts), missing_values=())
+        numbers, comments = cells.numbers("similarity"), pc.starts_with(found.lines, "#").to_numpy(zero_copy_only=False)
+        problem = "this is not two words and a number.\nCorrect the line, or start it with # if it is a header."
+        found.faults.update(
+            dict.fromkeys(np.flatnonzero(np.isnan(numbers) & ~comments).tolist(), problem) | found.faults
+        )
+        lines = np.flatnonzero(~np.isnan(numbers) & ~comments)
+        bags = {name: self._bags(cells.ids(name)[0][lines], columns[name].take(lines)) for name in ("word", "other")}
+        return {
+            **bags,
+            "similarity": numbers[lines],
+            "item": bags["other"].firsts(),
+            "seen": bags["word"].firsts(),
+        }, lines
+
+
+def _words(texts: Any) -> tuple[Ragged, Any]:
+    """As a table's text feature has them."""
+    return Cells({"text": texts}, len(texts), missing_values=()).spelt_bags("text", None)
+
+
+def _labelled(lines: Any) -> Any:
+    return pc.extract_regex(lines, _LABELLED)
+
+
+def _labels(leading: Any) -> Any:
+    return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring(leading, "__label__", "")))

@@ -1,0 +1,26 @@
+"""Words with their letter n-grams."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from slotrec.core import Ragged
+from slotrec.features.cells import Ids, hashed
+
+LONGEST_WORD = 64  # letters that n-grams are taken of
+
+
+def with_ngrams(ids: Ids, words: Any, sizes: tuple[int, int]) -> Ragged:
+    """A bag for each word: its id, and then the hash of "#" and each run of so many letters of "<WORD>"."""
+    distinct, firsts, places = np.unique(ids, return_index=True, return_inverse=True)
+    marked = (f"<{word[:LONGEST_WORD]}>" for word in words.take(firsts).cast(pa.string()).to_pylist())
+    bags = [
+        ["", *(f"#{word[at : at + n]}" for n in range(sizes[0], sizes[1] + 1) for at in range(len(word) - n + 1))]
+        for word in marked
+    ]
+    found = Ragged.from_lengths(
+        hashed(pa.array([gram for bag in bags for gram in bag], pa.string())), list(map(len, bags))
+    )
+    found.values[found.offsets[:-1]] = distinct
+    return found.take(places)

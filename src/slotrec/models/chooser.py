@@ -1,0 +1,85 @@
+"""The base of models that choose among the items that training saw."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import torch
+from pydantic import BeforeValidator, Field
+from torch import Tensor
+
+from slotrec.core import Choices, ConfigError, Schema, Vocabulary
+from slotrec.metrics import Metric
+from slotrec.metrics.ranking import TopMetrics
+from slotrec.models.base import Labels, Model, Outputs
+from slotrec.models.inputs import Inputs
+from slotrec.models.losses import weighted_mean
+from slotrec.models.options import Slot, Strength, require
+
+SEEN = "seen"  # a slot of the items that a row is not to be offered
+
+Cutoffs = Annotated[
+    tuple[Annotated[int, Field(ge=1, le=10_000)], ...],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    Field(min_length=1, max_length=16),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopOptions:
+    item_slot: Slot = "item"
+    recall_k: Cutoffs = (10, 20)
+    init_std: Strength = 0.1
+
+
+class Chooser(Model):
+    """`choices` says what its vocabulary is to hold, and it runs only once it has adopted one.
+
+    In scoring it returns `top`, the ids of the best `top_size` items, and their `top_scores`. Its `losses` are
+    one a row.
+    """
+
+    labels: ClassVar[Labels] = "none"
+    row_wise, samples_to_judge = True, True
+    optional: tuple[str, ...] = (SEEN,)
+    vocabulary: Vocabulary
+    item_ids: Tensor
+
+    def __init__(self, config: TopOptions, schema: Schema) -> None:
+        super().__init__(config, schema)
+        if schema.labels or ("label" in schema.inputs and config.item_slot != "label"):
+            raise ConfigError(
+                "every row is a positive to it, and the dataset has a label.\n"
+                "Remove the label, negatives or threshold, and give it only the positive rows."
+            )
+        require(schema.sparse, [config.item_slot], "hyper_parameters.item_slot")
+        self.item_slot, self.cutoffs, self.top_size = config.item_slot, config.recall_k, max(config.recall_k)
+        self.choices = Choices(config.item_slot)
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.register_buffer("item_ids", torch.from_numpy(vocabulary.ids), persistent=False)
+
+    def loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
+        return weighted_mean(outputs["losses"], inputs)
+
+    def metrics(self) -> list[Metric]:
+        return [TopMetrics(self.item_slot, self.cutoffs)]
+
+    def seen(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The row of each seen item that the vocabulary has, and its place there."""
+        if SEEN not in inputs.schema.sparse:
+            return self.item_ids[:0], self.item_ids[:0]
+        ids = inputs.ids(SEEN)
+        places = places_in(self.item_ids, ids)
+        rows, columns = (
+            ((places >= 0) & (torch.arange(ids.shape[1], device=ids.device) < inputs.lengths(SEEN)[:, None]))
+            .nonzero()
+            .T
+        )
+        return rows, places[rows, columns]
+
+
+def places_in(ordered: Tensor, ids: Tensor) -> Tensor:
+    """-1 for an id that is not among the `ordered` ones."""
+    found = torch.searchsorted(ordered, ids.contiguous()).clamp(max=len(ordered) - 1)
+    return found.masked_fill(ordered[found] != ids, -1)

@@ -1,0 +1,48 @@
+"""The base of the content models, to which a class is an item."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from slotrec.core import Schema, TableSpec
+from slotrec.metrics import Metric
+from slotrec.metrics.ranking import NO_SCORE, TopMetrics
+from slotrec.models.chooser import Cutoffs
+from slotrec.models.inputs import Inputs, Sequence
+from slotrec.models.layers import Dropout
+from slotrec.models.options import Share, Size, Slot, require
+from slotrec.models.recommender import LossOptions, Recommender
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(LossOptions):
+    item_slot: Slot = "label"
+    text_slot: Slot = "text"
+    recall_k: Cutoffs = (1,)
+    emb_dim: Size = 128
+    dropout_rate: Share = 0.0
+
+
+class Classifier(Recommender):
+    """A class has `width` numbers. Under a softmax its `top_scores` are probabilities."""
+
+    several = True
+
+    def __init__(self, config: TextOptions, schema: Schema, width: int) -> None:
+        super().__init__(config, schema)
+        require(schema.sparse, [config.text_slot], "hyper_parameters.text_slot")
+        self.text_slot, self.dropout, std = config.text_slot, Dropout(config.dropout_rate), config.init_std
+        self.tables = {
+            "word": TableSpec(dim=config.emb_dim, slots=(), sequences=(self.text_slot,), init_std=std),
+            "item": TableSpec(dim=width, slots=(), sequences=(self.item_slot,), init_std=width**-0.5),
+        }
+
+    def words(self, inputs: Inputs) -> Sequence:
+        return inputs.sequence("word", self.text_slot)
+
+    def metrics(self) -> list[Metric]:
+        return [TopMetrics(self.item_slot, self.cutoffs, accuracy=True)]
+
+    def _shown(self, scores: Tensor) -> Tensor:
+        return torch.where(scores > NO_SCORE, scores.softmax(1), scores) if self._options.loss == "softmax" else scores

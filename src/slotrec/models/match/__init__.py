@@ -1,0 +1,1 @@
+"""Models of how well two texts go together."""

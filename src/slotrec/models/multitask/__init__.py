@@ -1,0 +1,1 @@
+"""Models with an output for each of several labels."""

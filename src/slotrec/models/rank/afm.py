@@ -1,0 +1,42 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.base import Outputs
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Factored, FirstOrderOptions, Pairs, count_of
+from slotrec.models.layers import ACTIVATIONS, Dropout
+from slotrec.models.options import Act, Share, Size, Strength
+
+
+class AFM(Factored):
+    """FM whose pairs of fields are weighed by attention (arXiv:1708.04617)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(FirstOrderOptions):
+        init_std: Strength = 0.1
+        hidden1_attention_size: Size = 16
+        act: Act = "relu"
+        dropout_rate: Share = 0.0
+        l2_reg_attention: Strength = 0.0
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.pairs, self._l2 = Pairs(count_of(self.fields)), config.l2_reg_attention
+        self.hidden, self.activation = nn.Linear(self.dim, config.hidden1_attention_size), ACTIVATIONS[config.act]()
+        self.attention = nn.Linear(config.hidden1_attention_size, 1, bias=False)
+        self.dropout = Dropout(config.dropout_rate)
+        self.projection = nn.Parameter(torch.ones(self.dim))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.first_order(inputs) + self.dropout(self.interact(self.factors(inputs))) @ self.projection
+
+    def interact(self, factors: Tensor) -> Tensor:
+        products = self.pairs.products(factors, factors)
+        weights = self.attention(self.activation(self.hidden(products))).squeeze(2).softmax(1)
+        return (weights[:, None] @ products).squeeze(1)
+
+    def _extra_loss(self, outputs: Outputs) -> Tensor | float:
+        return self._l2 and self._l2 * self.hidden.weight.square().sum()

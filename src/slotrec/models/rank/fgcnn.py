@@ -1,0 +1,65 @@
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated
+
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor, nn
+
+from slotrec.core import ConfigError, Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import EmbeddingOptions, Factored, Pairs, count_of
+from slotrec.models.options import DeepOptions, Few, Sizes
+
+_Height = Annotated[Few, BeforeValidator(lambda value: value[-1] if isinstance(value, list) and value else value)]
+
+
+class Generator(nn.Module):
+    """Convolution and max pooling along the fields, then a dense layer that recombines the maps into new fields."""
+
+    def __init__(self, count: int, dim: int, maps: tuple[int, int], height: int, pool: int, new: int) -> None:
+        super().__init__()
+        self.count, self.pool, self.dim = -(-count // pool), pool, dim
+        self.convolution = nn.Conv2d(*maps, (height, 1), padding=(height // 2, 0))
+        self.recombine = nn.Linear(maps[1] * self.count * dim, new * self.count * dim)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """[batch, maps, fields, dim] -> the next of those, and [batch, new fields, dim]."""
+        convolved = self.convolution(x)[:, :, : x.shape[2]]
+        pooled = nn.functional.max_pool2d(convolved, (self.pool, 1), ceil_mode=True).tanh()
+        return pooled, self.recombine(pooled.flatten(1)).tanh().unflatten(1, (-1, self.dim))
+
+
+class FGCNN(Factored):
+    """A CNN makes new fields, and an inner-product network takes the old and the new (arXiv:1904.04447)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(EmbeddingOptions, DeepOptions):
+        filters: Sizes = (8, 8)
+        new_filters: Sizes = (2, 2)
+        pooling_size: Sizes = (2, 2)
+        filter_size: _Height = 7
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        if not len(config.filters) == len(config.new_filters) == len(config.pooling_size):
+            raise ConfigError("filters, new_filters and pooling_size each have a number a layer. Give them as many.")
+        self.tables["generating"] = self.fields.table(self.dim)
+        self.dense_generating = nn.Parameter(config.init_std * torch.randn_like(self.dense))
+        self.layers = nn.ModuleList()
+        total = count = count_of(self.fields)
+        for maps, pool, new in zip(
+            pairwise((1, *config.filters)), config.pooling_size, config.new_filters, strict=True
+        ):
+            self.layers.append(layer := Generator(count, self.dim, maps, config.filter_size, pool, new))
+            count, total = layer.count, total + new * layer.count
+        self.pairs = Pairs(total)
+        self.deep = config.mlp(total * self.dim + self.pairs.size)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        maps, fields = self.with_dense(inputs, "generating", self.dense_generating)[:, None], [self.factors(inputs)]
+        for layer in self.layers:
+            maps, new = layer(maps)
+            fields.append(new)
+        every = torch.cat(fields, dim=1)
+        return self.deep(torch.cat([every.flatten(1), self.pairs.dots(every)], dim=1)).squeeze(1)

@@ -1,0 +1,64 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import ConfigError, Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Embedded, EmbeddingOptions
+from slotrec.models.layers import MLP
+from slotrec.models.options import DeepOptions, Few, Size, Sizes, Slots
+
+
+class Fusion(nn.Module):
+    """b + w1 . x + w2 . y + the sum over heads of x[head] W[head] y[head]"""
+
+    def __init__(self, first: int, second: int, heads: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(first + second, 1)
+        self.weight = nn.Parameter(torch.randn(heads, first // heads, second // heads) / (first * second) ** 0.5)
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        mapped = torch.einsum("bhi,hij->bhj", x.unflatten(1, self.weight.shape[:2]), self.weight)
+        return self.linear(torch.cat([x, y], dim=1)).squeeze(1) + (mapped.flatten(1) * y).sum(1)
+
+
+class Stream(nn.Module):
+    """An MLP on features that are gated by some slots' embeddings, or else by a learnt vector."""
+
+    def __init__(self, config: "FinalMLP.Config", width: int, slots: tuple[str, ...], sizes: tuple[int, ...]) -> None:
+        super().__init__()
+        dim, self.slots = config.sparse_feature_dim, slots
+        self.context = nn.Parameter(torch.zeros(1, 0 if slots else dim))
+        self.gate = MLP(max(len(slots), 1) * dim, config.gate_sizes, width)
+        self.deep = config.stack(width, sizes)
+
+    def forward(self, flat: Tensor, inputs: Inputs) -> Tensor:
+        named = [inputs.pooled("embedding", slot) for slot in self.slots]
+        return self.deep(flat * 2 * self.gate(torch.cat(named, dim=1) if named else self.context).sigmoid())
+
+
+class FinalMLP(Embedded):
+    """Two MLPs on differently gated features, fused bilinearly (arXiv:2304.00902)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(EmbeddingOptions, DeepOptions):
+        fc_sizes: Sizes = (256, 128)
+        second_fc_sizes: Sizes = (128,)
+        gate_sizes: tuple[Size, ...] = (64,)
+        first_gate_slots: Slots = ()
+        second_gate_slots: Slots = ()
+        n_head: Few = 4
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        ends = config.fc_sizes[-1], config.second_fc_sizes[-1]
+        if any(end % config.n_head for end in ends):
+            raise ConfigError(f"n_head, {config.n_head}, must divide the last of fc_sizes and of second_fc_sizes.")
+        self.first = Stream(config, self.width, config.first_gate_slots, config.fc_sizes)
+        self.second = Stream(config, self.width, config.second_gate_slots, config.second_fc_sizes)
+        self.fusion = Fusion(*ends, config.n_head)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        flat = self.flat(inputs)
+        return self.fusion(self.first(flat, inputs), self.second(flat, inputs))

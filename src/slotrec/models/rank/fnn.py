@@ -1,0 +1,27 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from slotrec.core import Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Factored, FirstOrderOptions, count_of
+from slotrec.models.options import Act, DeepOptions
+
+
+class FNN(Factored):
+    """An MLP on the weights and factors of a trained FM (arXiv:1601.02376)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(FirstOrderOptions, DeepOptions):
+        act: Act = "tanh"
+
+    starts_from = "a checkpoint of fm with the same sparse_feature_dim"
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.deep = config.mlp(1 + count_of(self.fields) * (1 + self.dim))
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        fields = torch.cat([self.weights(inputs), self.factors(inputs)], dim=2).flatten(1)
+        return self.deep(torch.cat([self.bias.expand(fields.shape[0], 1), fields], dim=1)).squeeze(1)

@@ -1,0 +1,39 @@
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Factored, FirstOrderOptions, bi_interaction
+from slotrec.models.layers import BatchNorm, Dropout
+from slotrec.models.options import AnyCase, DeepOptions, Share
+
+_SQUARE = BeforeValidator(lambda value: "square_loss" if value == "squqre_loss" else value)  # as PaddleRec spells it
+
+
+class NFM(Factored):
+    """Linear terms, and an MLP on the summed products of all pairs of fields (arXiv:1708.05027)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(FirstOrderOptions, DeepOptions):
+        use_dropout: bool = False
+        dropout_prob: Share = 0.5
+        loss_type: Annotated[Literal["log_loss", "square_loss"], _SQUARE, AnyCase] = "log_loss"
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.norm = BatchNorm(self.dim) if config.use_batchnorm else nn.Identity()
+        self.dropout = Dropout(config.dropout_prob if config.use_dropout else 0)
+        self.deep, self._squared = config.mlp(self.dim), config.loss_type == "square_loss"
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        pooled = self.dropout(self.norm(self.interact(self.factors(inputs))))
+        return self.first_order(inputs) + self.deep(pooled).squeeze(1)
+
+    def interact(self, factors: Tensor) -> Tensor:
+        return bi_interaction(factors)
+
+    def _click_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return (logits.sigmoid() - labels).square() if self._squared else super()._click_losses(logits, labels)

@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.base import Axis, Model
+from slotrec.models.fields import Fields
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import FirstOrderOptions
+from slotrec.models.options import DeepOptions, Size, Slots
+
+
+class WideDeep(Model):
+    """A linear model and an MLP, each on slots of its own, whose logits are added (arXiv:1606.07792)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(FirstOrderOptions, DeepOptions):
+        wide_slots: Slots = ()
+        deep_slots: Slots = ()
+        hidden1_units: Size | None = None
+        hidden2_units: Size | None = None
+        hidden3_units: Size | None = None
+
+    row_wise = True
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.wide, self.fields = Fields(config, schema, config.wide_slots), Fields(config, schema, config.deep_slots)
+        self.tables = {
+            "linear": self.wide.table(1, l1=config.reg),
+            "embedding": self.fields.table(config.sparse_feature_dim),
+        }
+        self.dense = nn.Parameter(torch.zeros(self.wide.dense_width))
+        units = list(filter(None, (config.hidden1_units, config.hidden2_units, config.hidden3_units)))
+        self.deep = config.mlp(self.fields.flat_width(config.sparse_feature_dim), hidden=units or None)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        wide = inputs.fields("linear").sum((1, 2)) + self.wide.dense(inputs) @ self.dense
+        return wide + self.deep(self.fields.flat(inputs.fields("embedding"), inputs)).squeeze(1)
+
+    def axes(self) -> dict[str, Axis]:
+        deep = self.fields.first_layer("deep", self.deep, self.tables["embedding"].dim)
+        return {"dense": Axis(0, self.wide.dense_labels), **deep}

@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Factored, FirstOrderOptions, count_of
+from slotrec.models.options import DeepOptions, Sizes
+
+
+class XDeepFM(Factored):
+    """Linear terms, a compressed interaction network and an MLP (arXiv:1803.05170)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(FirstOrderOptions, DeepOptions):
+        ALIASES: ClassVar = {"layer_sizes_dnn": "fc_sizes"}
+        layer_sizes_cin: Sizes = (32, 32)
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        count, sizes = count_of(self.fields), config.layer_sizes_cin
+        self.cin = nn.ModuleList(
+            nn.Linear(count * below, size, bias=False) for below, size in pairwise((count, *sizes))
+        )
+        self.out, self.deep = nn.Linear(sum(sizes), 1, bias=False), config.mlp(count * self.dim)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        factors = self.factors(inputs)
+        return self.first_order(inputs) + (self.out(self.interact(factors)) + self.deep(factors.flatten(1))).squeeze(1)
+
+    def interact(self, factors: Tensor) -> Tensor:
+        """[batch, fields, dim] -> [batch, maps]: each layer's maps, summed over dim."""
+        first = maps = factors.mT.contiguous()
+        pooled = []
+        for layer in self.cin:
+            maps = layer((maps[..., None] * first[:, :, None]).flatten(2))
+            pooled.append(maps.sum(1))
+        return torch.cat(pooled, dim=1)

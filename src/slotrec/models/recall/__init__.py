@@ -1,0 +1,1 @@
+"""Models that find a few items among all."""

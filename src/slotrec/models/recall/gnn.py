@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.inputs import Inputs
+from slotrec.models.options import Few
+from slotrec.models.recall.history import FromHistory, HistoryOptions
+from slotrec.models.sequences import last_of, where_present
+
+
+def session_graph(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """An item's node is the position where it first occurs. Both results are [batch, length, length].
+
+    They are each position's node, one-hot; and whether a node was ever followed by another.
+    """
+    same = (ids[:, :, None] == ids[:, None]) & mask[:, :, None]
+    nodes = (same & (same.cumsum(2) == 1)).float()
+    return nodes, (nodes[:, :-1].mT @ nodes[:, 1:]).clamp(max=1)
+
+
+class GNN(FromHistory):
+    """SR-GNN: gated steps over the graph of a session's items, then attention to its last (arXiv:1811.00855)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(HistoryOptions):
+        gnn_propogation_steps: Few = 1
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        dim, self.steps = self.dim, config.gnn_propogation_steps
+        self.messages, self.cell = nn.Linear(dim, 2 * dim), nn.GRUCell(2 * dim, dim)
+        self.last, self.each = nn.Linear(dim, dim), nn.Linear(dim, dim, bias=False)
+        self.attention, self.out = nn.Linear(dim, 1, bias=False), nn.Linear(2 * dim, dim)
+
+    def encode_query(self, inputs: Inputs) -> Tensor:
+        vectors, mask = self.history(inputs)
+        states = self.propagate(where_present(self.dropout, mask, vectors), inputs.ids(self.history_slot), mask)
+        last = last_of(states, mask)
+        weights = where_present(self._weigh, mask, states, self.last(last)[:, None].expand_as(states))
+        return self.out(torch.cat([last, (weights.mT @ states).squeeze(1)], dim=1))
+
+    def propagate(self, states: Tensor, ids: Tensor, mask: Tensor) -> Tensor:
+        nodes, edges = session_graph(ids, mask)
+        incoming, outgoing = (own / own.sum(2, keepdim=True).clamp(min=1) for own in (edges.mT, edges))
+        is_node = nodes.sum(1) > 0
+        for _ in range(self.steps):
+            sent = where_present(self.messages, is_node, states).chunk(2, dim=2)
+            states = where_present(
+                self._update, is_node, torch.cat([incoming @ sent[0], outgoing @ sent[1]], dim=2), states
+            )
+        return nodes @ states
+
+    def _update(self, received: Tensor, states: Tensor) -> Tensor:
+        return self.cell(received.flatten(0, -2), states.flatten(0, -2)).view(states.shape)
+
+    def _weigh(self, states: Tensor, last: Tensor) -> Tensor:
+        return self.attention((self.each(states) + last).sigmoid())

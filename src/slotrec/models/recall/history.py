@@ -1,0 +1,57 @@
+"""The bases of recall models whose query is made of a history of items."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from slotrec.core import Schema, TableSpec
+from slotrec.models.inputs import Inputs, Sequence
+from slotrec.models.layers import Dropout
+from slotrec.models.options import Share, Size, Slot, require
+from slotrec.models.recommender import LossOptions, Recommender
+from slotrec.models.sequences import last_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryOptions(LossOptions):
+    history_slot: Slot = "history"
+    sparse_feature_dim: Size = 64
+    dropout_rate: Share = 0.0
+
+
+class FromHistory(Recommender):
+    """An item has one vector, in a history and as a target."""
+
+    def __init__(self, config: HistoryOptions, schema: Schema) -> None:
+        super().__init__(config, schema)
+        require(schema.sparse, [config.history_slot], "hyper_parameters.history_slot")
+        self.history_slot, self.dim = config.history_slot, config.sparse_feature_dim
+        slots = config.history_slot, config.item_slot
+        self.tables = {"item": TableSpec(dim=self.dim, slots=(), sequences=slots, init_std=config.init_std)}
+        self.dropout = Dropout(config.dropout_rate)
+
+    def history(self, inputs: Inputs) -> Sequence:
+        return inputs.sequence("item", self.history_slot)
+
+
+class Stepwise(FromHistory):
+    """It has a query after each position. A training row's last item follows its history, the one before that
+    follows the history without its last, and so on.
+    """
+
+    several = True
+
+    @abstractmethod
+    def steps(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        """[batch, length, dim], where no position depends on a later one's vector."""
+
+    def encode_query(self, inputs: Inputs) -> Tensor:
+        vectors, mask = self.history(inputs)
+        return last_of(self.steps(vectors, mask), mask)
+
+    def queries_for(self, inputs: Inputs, rows: Tensor, places: Tensor, items: Tensor) -> Tensor:
+        vectors, mask = self.history(inputs)
+        steps = (mask.sum(1) - inputs.lengths(self.item_slot))[rows] + places
+        queries = self.steps(vectors, mask).flatten(0, 1).index_select(0, rows * mask.shape[1] + steps.clamp(min=0))
+        return queries * (steps >= 0)[:, None]

@@ -1,0 +1,66 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Schema
+from slotrec.models.context import Context
+from slotrec.models.inputs import Inputs
+from slotrec.models.layers import MLP
+from slotrec.models.options import Few, Size, Slots, Strength
+from slotrec.models.recall.history import FromHistory, HistoryOptions
+from slotrec.models.sequences import masked_softmax
+
+
+def squash(x: Tensor) -> Tensor:
+    squares = x.square().sum(-1, keepdim=True)
+    return x * squares / (1 + squares) / (squares + 1e-9).sqrt()
+
+
+class MIND(FromHistory):
+    """Dynamic routing sorts a history into several interests, and each finds items (arXiv:1904.08030)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(HistoryOptions):
+        ALIASES: ClassVar = {"embedding_dim": "sparse_feature_dim", "neg_samples": "neg_num"}
+        interest_num: Few = 4
+        routing_steps: Few = 3
+        hidden_size: Size = 128
+        pow_p: Strength = 2.0
+        maxlen: Size = 50
+        context_slots: Slots | None = None
+
+    first_logits: Tensor
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.steps, self.power = config.routing_steps, config.pow_p
+        taken = (self.history_slot, self.item_slot, *self.optional)
+        self.context = Context(schema, config.context_slots, taken, self.dim, config.init_std)
+        self.tables |= self.context.tables
+        self.bilinear = nn.Linear(self.dim, self.dim, bias=False)
+        self.deep = MLP(self.dim + self.context.width, [config.hidden_size], self.dim, dropout=config.dropout_rate)
+        self.register_buffer("first_logits", torch.randn(config.maxlen, config.interest_num))
+
+    def encode_query(self, inputs: Inputs) -> Tensor:
+        """[batch, interests, dim]"""
+        capsules = self.route(*self.history(inputs))
+        context = (part[:, None].expand(-1, capsules.shape[1], -1) for part in self.context.parts(inputs))
+        return self.deep(torch.cat([capsules, *context], dim=2).flatten(0, 1)).unflatten(0, (-1, capsules.shape[1]))
+
+    def route(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        """A history of n items has at most log2(n) interests. The other places repeat the first."""
+        lengths, (most, interests) = mask.sum(1, keepdim=True), self.first_logits.shape
+        used = (torch.arange(1, interests + 1, device=mask.device) <= lengths.clamp(min=2).log2())[:, :, None]
+        logits, mapped = self.first_logits[(lengths - mask.cumsum(1)) % most].mT, self.bilinear(vectors)
+        for _ in range(self.steps - 1):
+            capsules = squash(masked_softmax(logits, used, 1) @ mapped.detach())
+            logits = logits + capsules @ mapped.detach().mT
+        capsules = squash(masked_softmax(logits, used, 1) @ mapped)
+        return torch.where(used, capsules, capsules[:, :1])
+
+    def queries_for(self, inputs: Inputs, rows: Tensor, places: Tensor, items: Tensor) -> Tensor:
+        """Label-aware attention."""
+        interests = self.encode_query(inputs).index_select(0, rows)
+        return ((self.power * (interests * items[:, None]).sum(2, keepdim=True)).softmax(1) * interests).sum(1)

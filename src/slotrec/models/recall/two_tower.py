@@ -1,0 +1,59 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from slotrec.core import Choices, ConfigError, Schema, TableSpec
+from slotrec.core.wording import quote
+from slotrec.models.context import Context
+from slotrec.models.inputs import Inputs
+from slotrec.models.layers import MLP
+from slotrec.models.options import AnyCase, Share, Size, Slot, Slots
+from slotrec.models.recommender import GIVEN, LossOptions, Recommender
+from slotrec.models.sampling import Negatives
+
+
+class TwoTower(Recommender):
+    """A tower for the query's slots and one for the item's, matched by cosine (Yi et al., RecSys 2019)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(LossOptions):
+        negatives: Annotated[Negatives, AnyCase] = "in_batch"
+        history_slot: Slot = "history"
+        context_slots: Slots | None = None
+        attribute_slots: Slots = ()
+        sparse_feature_dim: Size = 64
+        fc_sizes: tuple[Size, ...] = ()
+        dropout_rate: Share = 0.0
+        temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 0.1
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        dim, std, self.temperature = config.sparse_feature_dim, config.init_std, config.temperature
+        self.history = (config.history_slot,) if config.history_slot in schema.sparse else ()
+        taken = (*self.history, self.item_slot, *config.attribute_slots, *self.optional)
+        self.context = Context(schema, config.context_slots, taken, dim, std)
+        self.attributes = Context(schema, config.attribute_slots, (), dim, std, "attributes")
+        if not (self.history or self.context.width):
+            raise ConfigError("the dataset has the item and nothing to choose it by. Add a user, a history or both.")
+        if config.attribute_slots and (GIVEN in schema.sparse or self.item_slot in config.attribute_slots):
+            raise ConfigError(f"attribute_slots go with no slot {quote(GIVEN)}, and leave out the item's own.")
+        self.choices = Choices(self.item_slot, config.attribute_slots)
+        item = TableSpec(dim=dim, slots=self.history, sequences=(self.item_slot,), pooling="mean", init_std=std)
+        self.tables = {"item": item, **self.context.tables, **self.attributes.tables}
+        self.query, self.item = (
+            MLP(width, config.fc_sizes, dim, dropout=config.dropout_rate)
+            if config.fc_sizes or width != dim
+            else nn.Identity()
+            for width in (len(self.history) * dim + self.context.width, dim + self.attributes.width)
+        )
+
+    def encode_query(self, inputs: Inputs) -> Tensor:
+        parts = [*(inputs.pooled("item", slot) for slot in self.history), *self.context.parts(inputs)]
+        return nn.functional.normalize(self.query(torch.cat(parts, dim=1))) / self.temperature
+
+    def encode_item(self, inputs: Inputs) -> Tensor:
+        parts = [super().encode_item(inputs), *self.attributes.parts(inputs)]
+        return nn.functional.normalize(self.item(torch.cat(parts, dim=1)))

@@ -1,0 +1,151 @@
+"""Choosing by the dot product of a query with each item: negatives, losses and the top list."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from slotrec.core import Batch, ConfigError, DataError, DenseSlot, Ragged, Schema, Vocabulary
+from slotrec.core.wording import quote
+from slotrec.metrics.ranking import NO_SCORE
+from slotrec.models.base import Outputs, RetrievalModel
+from slotrec.models.chooser import SEEN, Chooser, TopOptions, places_in
+from slotrec.models.inputs import Inputs
+from slotrec.models.losses import Loss, pairwise_loss, shared_softmax_loss
+from slotrec.models.options import AnyCase, Size, Strength
+from slotrec.models.sampling import Negatives, Sampler
+from slotrec.models.sequences import last_of
+
+GIVEN = "negatives"  # a slot of each row's negatives, which are then not drawn
+
+_PICKS, _OFFSET = "negatives.picks", "negatives.offset"
+_SCORES_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossOptions(TopOptions):
+    loss: Annotated[Loss, AnyCase] = "softmax"
+    negatives: Annotated[Negatives, AnyCase] = "popularity"
+    neg_num: Size | None = None
+    popularity_power: Annotated[float, Field(ge=0, le=1)] = 0.75
+    margin: Strength = 0.1
+
+
+class Recommender(Chooser, RetrievalModel):
+    """A subclass writes `encode_query`, and has a table "item" that reads the item's slot as a sequence.
+
+    A query may be several vectors, [batch, vectors, dim], of which the best counts for each item.
+    `several` says whether a training row may have several items, which `queries_for` then gives queries for.
+    """
+
+    optional: tuple[str, ...] = (SEEN, GIVEN)
+    several = False
+
+    def __init__(self, config: LossOptions, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self._options, self._shares = config, config.loss == "softmax" and GIVEN not in schema.sparse
+        self._draws = config.neg_num or (1024 if self._shares else 5)
+        if config.negatives == "all" and config.loss != "softmax":
+            raise ConfigError(f"negatives: all is for loss: softmax, not {config.loss}. Use uniform or popularity.")
+        if not self._shares and self._draws > 1024:
+            raise ConfigError(f"loss: {config.loss} draws for each row, so neg_num is at most 1,024. Lower it.")
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        super().adopt(vocabulary)
+        self._sampler = Sampler(vocabulary.counts, self._options.negatives, self._options.popularity_power)
+
+    def encode_item(self, inputs: Inputs) -> Tensor:
+        vectors, mask = inputs.sequence("item", self.item_slot)
+        return vectors.squeeze(1) if vectors.shape[1] == 1 else last_of(vectors, mask)
+
+    def queries_for(self, inputs: Inputs, rows: Tensor, places: Tensor, items: Tensor) -> Tensor:
+        """[targets, dim] in training, for the `items` at `places` of the item's slot in `rows`."""
+        return self.encode_query(inputs).index_select(0, rows)
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        """In scoring every item is a candidate. A row's picks are places among the candidates."""
+        targets, vocabulary, offsets = batch.slot(self.item_slot), self.vocabulary, None
+        if training and not self.several and targets.lengths.max() > 1:
+            raise DataError(
+                f"the model trains on one item a row, and slot {quote(self.item_slot)} has {targets.lengths.max()}.\n"
+                "Give each its own row: remove the dataset's stride or earlier_path."
+            )
+        known = (places := vocabulary.places(targets.values))[places >= 0]
+        if training and GIVEN in batch.schema.sparse and not self.choices.attributes:
+            ids, picks = np.unique(
+                np.append((given := batch.slot(GIVEN)).values, vocabulary.ids[0]), return_inverse=True
+            )
+            batch = batch.with_slot(_PICKS, Ragged(picks[:-1], given.offsets))
+            return replace(batch, candidates=Batch.of_slots({self.item_slot: Ragged.from_array(ids)}))
+        if not self._shares:
+            picks = self._sampler.each(vocabulary.places(targets.firsts()), known, self._draws, generator)
+            chosen, inverse = np.unique(picks, return_inverse=True) if training else (known, picks)
+            batch = batch.with_slot(_PICKS, Ragged.from_array(inverse.reshape(picks.shape)))
+        elif training:
+            chosen, offsets = self._sampler.shared(known if known.size else places[:1] + 1, self._draws, generator)
+        candidates = vocabulary.items.take(chosen) if training else vocabulary.items
+        if offsets is not None:
+            schema = replace(candidates.schema, dense=(*candidates.schema.dense, DenseSlot(_OFFSET)))
+            candidates = replace(candidates, schema=schema, dense=np.column_stack([candidates.dense, offsets]))
+        return replace(batch, candidates=candidates)
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        item, candidates = self.encode_item(inputs), inputs.candidates
+        if self.training and candidates:
+            return {"losses": self._training_losses(inputs, item, candidates)}
+        queries = self.encode_query(inputs).reshape(item.shape[0], -1, item.shape[1])
+        logit, best = (queries * item[:, None]).sum(2).max(1)
+        if not candidates:
+            return {"logit": logit}
+        items, lengths = self.encode_item(candidates), inputs.lengths(self.item_slot)
+        rows = lengths.nonzero().squeeze(1)
+        targets = inputs.ids(self.item_slot)[rows, lengths[rows] - 1]
+        losses = self._losses(inputs, candidates, items, rows, queries[rows, best[rows]], logit[rows], targets)
+        return {"logit": logit, "losses": losses, **self.top(queries, items, inputs)}
+
+    def top(self, queries: Tensor, items: Tensor, inputs: Inputs) -> dict[str, Tensor]:
+        (rows, places), found = self.seen(inputs), []
+        size = max(_SCORES_AT_ONCE // (len(items) * queries.shape[1]), 1)
+        for start in range(0, len(queries), size):
+            scores = queries[start : start + size] @ items.T
+            scores = scores.squeeze(1) if scores.shape[1] == 1 else scores.amax(1)
+            own = (rows >= start) & (rows < start + size)
+            scores[rows[own] - start, places[own]] = NO_SCORE
+            found.append(self._shown(scores).topk(min(self.top_size, len(items)), dim=1))
+        scores, best = (torch.cat(parts) for parts in zip(*found, strict=True))
+        return {"top": self.item_ids[best], "top_scores": scores}
+
+    def _shown(self, scores: Tensor) -> Tensor:
+        return scores
+
+    def _training_losses(self, inputs: Inputs, item: Tensor, candidates: Inputs) -> Tensor:
+        vectors, mask = inputs.sequence("item", self.item_slot)
+        rows, places = mask.nonzero().T
+        item = (
+            vectors.flatten(0, 1).index_select(0, rows * mask.shape[1] + places)
+            if self.several
+            else item.index_select(0, rows)
+        )
+        queries, targets = self.queries_for(inputs, rows, places, item), inputs.ids(self.item_slot)[rows, places]
+        items, positive = self.encode_item(candidates), (queries * item).sum(1)
+        losses = self._losses(inputs, candidates, items, rows, queries, positive, targets)
+        return losses * (len(inputs) / max(len(rows), 1))
+
+    def _losses(
+        self, inputs: Inputs, candidates: Inputs, items: Tensor, rows: Tensor, queries: Tensor, positive: Tensor,
+        targets: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """[batch]: the sum over each row's targets. From `rows` on, the arguments have an entry for each target."""
+        own = places_in(candidates.ids(self.item_slot)[:, 0].contiguous(), targets)
+        if self._shares:
+            offsets = candidates.dense_slot(_OFFSET)[:, 0] if self.training else items.new_zeros(len(items))
+            losses = shared_softmax_loss(queries, positive, items, offsets, own)
+        else:
+            picks, lengths = inputs.ids(_PICKS)[rows], inputs.lengths(_PICKS)[rows]
+            valid = (picks != own[:, None]) & (torch.arange(picks.shape[1], device=picks.device) < lengths[:, None])
+            negatives = (nn.functional.embedding(picks, items) * queries[:, None]).sum(2)
+            losses = pairwise_loss(self._options.loss, positive, negatives, valid, self._options.margin)
+        return losses.new_zeros(len(inputs)).index_add(0, rows, losses)

@@ -1,0 +1,1 @@
+"""Models of a whole list as it is shown."""

@@ -1,0 +1,88 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Batch, DataError, Schema, TableSpec
+from slotrec.core.wording import quote
+from slotrec.metrics import Metric
+from slotrec.metrics.lists import ListMetrics
+from slotrec.models.base import Labels, Model, Outputs
+from slotrec.models.context import Context
+from slotrec.models.inputs import Inputs
+from slotrec.models.layers import MLP
+from slotrec.models.losses import weighted_mean
+from slotrec.models.options import Share, Size, Slot, Slots, Strength, require
+from slotrec.models.sequences import Recurrent, masked_mean
+
+
+class Listwise(Model):
+    """A GRU in each direction scores each item of a list by those around it (arXiv:1902.00245)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config:
+        item_slot: Slot = "item"
+        labels_slot: Slot = "labels"
+        context_slots: Slots | None = None
+        embed_size: Size = 16
+        hidden_size: Size = 64
+        pointwise: bool = False
+        init_std: Strength = 0.01
+        dropout_rate: Share = 0.0
+
+    labels: ClassVar[Labels] = "none"
+    row_wise = True
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        self.items, self.clicks, self.pointwise = config.item_slot, config.labels_slot, config.pointwise
+        require(schema.sparse, [self.items], "hyper_parameters.item_slot")
+        require(list(schema.dense_columns), [self.clicks], "hyper_parameters.labels_slot")
+        dim, size, self.optional = config.embed_size, config.hidden_size, (self.clicks,)
+        self.context = Context(schema, config.context_slots, (self.items, self.clicks), dim, config.init_std)
+        self.tables = {"item": TableSpec(dim=dim, slots=(), sequences=(self.items,), init_std=config.init_std)}
+        self.tables |= self.context.tables
+        self.places = schema.only([self.clicks]).dense_width
+        self.positions = nn.Parameter(config.init_std * torch.randn(self.places, dim))
+        self.first = nn.Linear(self.context.width, size) if self.context.width else None
+        self.onward, self.backward = Recurrent(2 * dim, size), Recurrent(2 * dim, size)
+        self.deep = MLP(2 * size + dim + self.context.width, [size], dropout=config.dropout_rate)
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        labels = batch.dense[:, batch.schema.dense_columns.get(self.clicks, slice(0))]
+        if (longest := batch.slot(self.items).lengths.max()) > self.places:
+            problem = f"a list has {longest} items, and {quote(self.clicks)} has room for {self.places}."
+            raise DataError(f"{problem}\nShorten the lists, or widen that slot.")
+        if (wrong := labels[(labels != 0) & (labels != 1)]).size:
+            raise DataError(f"slot {quote(self.clicks)} holds {wrong[0]:g}.\nGive each place a label of 0 or 1.")
+        return batch
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        (items, mask), context = inputs.sequence("item", self.items), self.context.parts(inputs)
+        x = torch.cat([items, self.positions[: items.shape[1]].expand_as(items)], dim=2)
+        first = self.first(torch.cat(context, dim=1)).tanh() if self.first else None
+        if self.pointwise:  # each item is a list of its own
+            alone = None if first is None else first.repeat_interleave(mask.shape[1], dim=0)
+            states = self.read(x.flatten(0, 1)[:, None], mask.reshape(-1, 1), alone).view(*mask.shape, -1)
+        else:
+            states = self.read(x, mask, first)
+        every = torch.cat([states, items, *(part[:, None].expand(-1, mask.shape[1], -1) for part in context)], dim=2)
+        logits = self.deep(every.flatten(0, 1)).view(mask.shape) * mask
+        lacking = (0, self.places - mask.shape[1])
+        return {"logit": nn.functional.pad(logits, lacking), "present": nn.functional.pad(mask, lacking)}
+
+    def read(self, x: Tensor, mask: Tensor, first: Tensor | None) -> Tensor:
+        turned = (mask.sum(1, keepdim=True) - mask.cumsum(1))[:, :, None]
+        backward = self.backward(x.take_along_dim(turned, 1), mask, first).take_along_dim(turned, 1)
+        return torch.cat([self.onward(x, mask, first), backward], dim=2)
+
+    def loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
+        if self.clicks not in inputs.schema.dense_columns:
+            return outputs["logit"].new_zeros(())
+        losses = self._click_losses(outputs["logit"], inputs.dense_slot(self.clicks).flatten(1))
+        return weighted_mean(masked_mean(losses[:, :, None], outputs["present"]).squeeze(1), inputs)
+
+    def metrics(self) -> list[Metric]:
+        return [ListMetrics(self.clicks)]

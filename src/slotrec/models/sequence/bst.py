@@ -1,0 +1,70 @@
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import Batch, ConfigError, Schema, TableSpec
+from slotrec.models.inputs import Inputs
+from slotrec.models.options import Act, Few, Share, Size, Slots, require
+from slotrec.models.sequence.behaviour import Behaviour, BehaviourOptions, check_aligned
+from slotrec.models.sequences import Block, Positions, SelfAttention, masked_mean
+
+
+class BST(Behaviour):
+    """A transformer over the row's item and its history, under an MLP (arXiv:1905.06874)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(BehaviourOptions):
+        ALIASES: ClassVar = {"prepostprocess_dropout": "block_dropout_rate"}
+        act: Act = "leaky_relu"
+        position_slots: Slots = ()
+        position_emb_size: Size = 8
+        maxlen: Size = 50
+        n_encoder_layers: Few = 1
+        n_head: Few = 2
+        d_key: Size = 16
+        d_value: Size = 16
+        d_inner_hid: Size = 64
+        block_dropout_rate: Share = 0.0
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema, taken=config.position_slots)
+        self.given, size, rate = config.position_slots, config.position_emb_size, config.block_dropout_rate
+        if self.given:
+            if len(self.given) != 2:
+                raise ConfigError("position_slots names the history's and then the item's. Name two, or none.")
+            require(schema.sparse, self.given, "hyper_parameters.position_slots")
+            self.tables["position"] = TableSpec(
+                dim=size, slots=self.given[1:], sequences=self.given[:1], init_std=config.init_std
+            )
+        else:
+            self.positions = Positions(config.maxlen, size, config.init_std)
+            self.own_position = nn.Parameter(config.init_std * torch.randn(size))
+        shape = self.dim + size, config.n_head, config.d_key, config.d_value
+        self.blocks = nn.ModuleList(
+            Block(SelfAttention(*shape, rate, causal=False), config.d_inner_hid, config.act, rate, norm_first=False)
+            for _ in range(config.n_encoder_layers)
+        )
+        self.deep = config.mlp(3 * (self.dim + size) + self.context.width)
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        for slot in self.given[:1]:
+            check_aligned(batch, self.histories[0], slot)
+        return super().sample(batch, generator, training)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        vectors, mask = self.history(inputs)
+        x = torch.cat([torch.cat([self.item(inputs)[:, None], vectors], dim=1), self.positions_of(inputs, mask)], dim=2)
+        with_item = nn.functional.pad(mask, (1, 0), value=True)
+        for block in self.blocks:
+            x = block(x, with_item)
+        item, history = x[:, 0], masked_mean(x[:, 1:], mask)
+        return self.deep(torch.cat([item, history, item * history, *self.context.parts(inputs)], dim=1)).squeeze(1)
+
+    def positions_of(self, inputs: Inputs, mask: Tensor) -> Tensor:
+        """[batch, 1 + length, position_emb_size], the item's first."""
+        if self.given:
+            return inputs.fields("position")
+        return torch.cat([self.own_position.expand(mask.shape[0], 1, -1), self.positions(mask)], dim=1)

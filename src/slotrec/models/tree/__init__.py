@@ -1,0 +1,1 @@
+"""Models that search a tree of items."""

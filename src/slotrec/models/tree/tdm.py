@@ -1,0 +1,118 @@
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from slotrec.core import Batch, Choices, ConfigError, DataError, Ragged, Schema, TableSpec, Vocabulary
+from slotrec.metrics.ranking import NO_SCORE
+from slotrec.models.base import Outputs
+from slotrec.models.chooser import SEEN, Chooser, TopOptions
+from slotrec.models.context import Context
+from slotrec.models.inputs import Inputs
+from slotrec.models.options import DeepOptions, Size, Sizes, Slot, Slots
+from slotrec.models.sequences import ActivationUnit, masked_mean
+from slotrec.models.tree.levels import Level, levels_of
+
+_NODES = "tree.nodes"
+_PAIRS_AT_ONCE = 1 << 16  # of a node and a position of the history
+
+
+class TDM(Chooser):
+    """Items are a tree's leaves. One net scores any node, and a beam search goes down (arXiv:1801.02294)."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Config(TopOptions, DeepOptions):
+        ALIASES: ClassVar = {"topK": "recall_k"}
+        history_slot: Slot = "history"
+        context_slots: Slots | None = None
+        node_emb_size: Size = 32
+        attention_size: Size = 16
+        fc_sizes: tuple[Size, ...] = (128, 64)
+        child_nums: Annotated[int, Field(ge=2, le=1024)] = 2
+        neg_sampling_list: Sizes = (1, 2, 3, 4)
+        beam_size: Size = 100
+        tree_travel_path: str | None = None
+
+    def __init__(self, config: Config, schema: Schema) -> None:
+        super().__init__(config, schema)
+        dim, std, self._negatives, self.beam = (
+            config.node_emb_size,
+            config.init_std,
+            config.neg_sampling_list,
+            config.beam_size,
+        )
+        self.history = (config.history_slot,) if config.history_slot in schema.sparse else ()
+        self.context = Context(schema, config.context_slots, (*self.history, self.item_slot, SEEN), dim, std)
+        if not (parts := len(self.history) + bool(self.context.width)):
+            raise ConfigError("the dataset has the item and nothing to choose it by. Add a history or other slots.")
+        context = self.history or self.context.schema.inputs
+        self.choices = Choices(self.item_slot, (), config.child_nums, context, config.tree_travel_path)
+        spec = TableSpec(dim=dim, slots=(self.item_slot,), sequences=(*self.history, _NODES), init_std=std)
+        self.tables, self.optional = {"item": spec, **self.context.tables}, (SEEN, _NODES)
+        self.attention = ActivationUnit(dim, config.attention_size) if self.history else None
+        self.project = nn.Linear(self.context.width, dim) if self.context.width else None
+        self.deep = config.mlp((1 + 2 * parts) * dim)
+
+    def adopt(self, vocabulary: Vocabulary) -> None:
+        super().adopt(vocabulary)
+        assert vocabulary.paths is not None
+        self._levels: list[Level] = levels_of(vocabulary.paths)
+        self.levels, self._draws = (
+            nn.ModuleList(self._levels),
+            self._negatives + self._negatives[-1:] * len(self._levels),
+        )
+        sizes = [1 + draws * (level.ids.size > 1) for level, draws in zip(self._levels, self._draws, strict=False)]
+        self.register_buffer("on_path", torch.cat([torch.eye(1, size)[0] for size in sizes]), persistent=False)
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        """The nodes on the way to a row's item, each with negatives of its level; none if it is no leaf."""
+        if training and (targets := batch.slot(self.item_slot)).lengths.max() > 1:
+            raise DataError(
+                f"the model trains on one item a row, and a row has {targets.lengths.max()}.\nRemove stride."
+            )
+        known = (places := self.vocabulary.places((own := batch.slot(self.item_slot)).firsts())) >= 0
+        known &= own.lengths > 0
+        draws = zip(self._levels, self._draws, strict=False)
+        nodes = np.hstack([level.sample(places[known], negatives, generator) for level, negatives in draws])
+        batch = batch.with_slot(_NODES, Ragged.from_lengths(nodes.ravel(), known * nodes.shape[1]))
+        return batch if training else replace(batch, candidates=self.vocabulary.items.take(places[:1] * 0))
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        nodes, mask = inputs.sequence("item", _NODES)
+        logits = self.score(inputs, torch.cat([inputs.pooled("item", self.item_slot)[:, None], nodes], dim=1))
+        losses = self._click_losses(logits[:, 1:], self.get_buffer("on_path")[: mask.shape[1]].expand(mask.shape))
+        outputs = {"logit": logits[:, 0], "losses": masked_mean(losses[:, :, None], mask).squeeze(1)}
+        return outputs | self.search(inputs) if inputs.candidates else outputs
+
+    def score(self, inputs: Inputs, nodes: Tensor) -> Tensor:
+        """[batch, nodes, dim] -> [batch, nodes]"""
+        users = []
+        for slot in self.history:
+            assert self.attention is not None
+            vectors, mask = inputs.sequence("item", slot)
+            size = nodes.shape[1] if self.training else max(_PAIRS_AT_ONCE // mask.numel(), 1)
+            users.append(torch.cat([self.attention(vectors, mask, own) for own in nodes.split(size, dim=1)], dim=1))
+        if self.project:
+            users.append(self.project(torch.cat(self.context.parts(inputs), dim=1))[:, None].expand_as(nodes))
+        every = torch.cat([nodes, *users, *(user * nodes for user in users)], dim=2)
+        return self.deep(every.flatten(0, 1)).view(nodes.shape[:2])
+
+    def search(self, inputs: Inputs) -> dict[str, Tensor]:
+        """`places` are the beam's in its level, or -1."""
+        places, leaves, (rows, seen) = self.item_ids.new_zeros(len(inputs), 1), self._levels[-1], self.seen(inputs)
+        for level in self._levels:
+            places = level.children_of[places].masked_fill(places[:, :, None] < 0, -1).flatten(1)
+            if level is leaves:
+                keys = torch.arange(len(places), device=places.device)[:, None] * len(leaves.nodes) + places
+                places = places.masked_fill(torch.isin(keys, rows * len(leaves.nodes) + seen), -1)
+            width = min(self.top_size, len(leaves.nodes)) if level is leaves else max(self.beam, self.top_size)
+            if level is leaves or places.shape[1] > width:
+                scores = self.score(inputs, inputs.lookup("item", level.nodes[places])).masked_fill(
+                    places < 0, NO_SCORE
+                )
+                scores, best = scores.topk(width, dim=1)
+                places = places.gather(1, best)
+        return {"top": leaves.nodes[places], "top_scores": scores}

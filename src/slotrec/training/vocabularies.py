@@ -1,0 +1,88 @@
+"""One pass over the training rows, to find the items that a model will choose among."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core import Batch, Choices, DataError, Ragged, Vocabulary
+from slotrec.core.wording import count, quote
+from slotrec.data import Order, Source
+from slotrec.data.names import names_of
+from slotrec.training.compute import usable_cores
+from slotrec.training.trees import build_paths, profiles_of, read_paths
+
+log = logging.getLogger("slotrec")
+
+_LEAST_MERGED = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """A row for each item, perhaps for several times. `profiles` sums what the contexts of its rows were like."""
+
+    items: Batch
+    counts: NDArray[np.int64]
+    profiles: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, batch: Batch, choices: Choices) -> Self:
+        bags = batch.slot(choices.slot)
+        if choices.slot in choices.attributes:
+            items = batch.take(rows := np.flatnonzero(bags.lengths), choices.attributes)
+        else:
+            rows = np.repeat(np.arange(len(batch)), bags.lengths)
+            items = batch.take(rows, choices.attributes).with_slot(choices.slot, Ragged.from_array(bags.values))
+        return cls(items, np.ones(rows.size, np.int64), profiles_of(batch, choices.context)[rows])
+
+    @classmethod
+    def merged(cls, parts: list[Self], slot: str) -> Self:
+        items = Batch.concat([part.items for part in parts])
+        order = np.argsort(ids := items.slot(slot).firsts(), kind="stable")
+        starts = np.unique(ids[order], return_index=True)[1]
+        counts, profiles = (np.concatenate([getattr(part, name) for part in parts]) for name in ("counts", "profiles"))
+        return cls(items.take(order[starts]), *(np.add.reduceat(own[order], starts) for own in (counts, profiles)))
+
+
+def count_items(source: Source, choices: Choices, seed: int, earlier: Vocabulary | None = None) -> Vocabulary:
+    """With those of an `earlier` vocabulary, whose tree is kept."""
+    started, parts, waiting = time.perf_counter(), list[_Counted](), 0
+    with closing(iter(source.quietly().read(Order(seed=seed), threads=usable_cores()))) as batches:
+        for batch, _ in batches:
+            parts.append(_Counted.of(batch, choices))
+            if (waiting := waiting + len(parts[-1].items)) > max(len(parts[0].items), _LEAST_MERGED):
+                parts, waiting = [_Counted.merged(parts, choices.slot)], 0
+    if earlier and earlier.items.schema == parts[0].items.schema:
+        parts.append(_Counted(earlier.items, earlier.counts, np.zeros((len(earlier), parts[0].profiles.shape[1]), "f")))
+    if len((found := _Counted.merged(parts, choices.slot)).items) < 2:
+        problem = f"dataset {quote(source.name)} has {count(len(found.items), 'item')} in slot {quote(choices.slot)}."
+        raise DataError(f"{problem}\nThe model chooses among them, so give it rows with at least two.")
+    ids = found.items.slot(choices.slot).firsts()
+    names = {**(earlier.names if earlier else {}), **names_of(source, choices.slot, ids)}
+    vocabulary = Vocabulary(ids, found.counts, found.items, names)
+    if choices.branches:
+        vocabulary = _with_tree(vocabulary, choices, found.profiles, earlier)
+    seconds = time.perf_counter() - started
+    log.info("Found %s in slot %s in %.1f s.", count(len(vocabulary), "item"), quote(choices.slot), seconds)
+    return vocabulary
+
+
+def _with_tree(
+    found: Vocabulary, choices: Choices, profiles: NDArray[np.float32], earlier: Vocabulary | None
+) -> Vocabulary:
+    if earlier is None and not choices.paths_file:
+        return replace(found, paths=build_paths(found.ids, profiles, choices.branches))
+    if earlier is None:
+        ids = (paths := read_paths(str(choices.paths_file)))[:, -1].copy()
+        earlier = Vocabulary(ids, np.ones_like(ids), Batch.of_slots({choices.slot: Ragged.from_array(ids)}), {}, paths)
+    if (outside := found.ids[earlier.places(found.ids) < 0]).size:
+        item = found.names.get(int(outside[0]), outside[0])
+        raise DataError(
+            f"the tree has no leaf for {count(outside.size, 'item')} of slot {quote(choices.slot)}, such as "
+            f"{quote(item)}.\nLeave out tree_travel_path and init_model_path, so that a new tree is built."
+        )
+    return earlier
