@@ -8,7 +8,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from slotrec.core import Batch, ConfigError, DataError, DenseSlot, Ragged, Schema, Vocabulary
+from slotrec.core import Batch, ConfigError, DataError, Ragged, Schema, Vocabulary
 from slotrec.core.wording import quote
 from slotrec.metrics.ranking import NO_SCORE
 from slotrec.models.base import Outputs, RetrievalModel
@@ -21,7 +21,7 @@ from slotrec.models.sequences import last_of
 
 GIVEN = "negatives"  # a slot of each row's negatives, which are then not drawn
 
-_PICKS, _OFFSET = "negatives.picks", "negatives.offset"
+_PICKS, _DRAWS = "negatives.picks", "negatives.draws"
 _SCORES_AT_ONCE = 1 << 24
 
 
@@ -67,7 +67,7 @@ class Recommender(Chooser, RetrievalModel):
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """In scoring every item is a candidate. A row's picks are places among the candidates."""
-        targets, vocabulary, offsets = batch.slot(self.item_slot), self.vocabulary, None
+        targets, vocabulary = batch.slot(self.item_slot), self.vocabulary
         if training and not self.several and targets.lengths.max() > 1:
             raise DataError(
                 f"the model trains on one item a row, and slot {quote(self.item_slot)} has {targets.lengths.max()}.\n"
@@ -85,20 +85,17 @@ class Recommender(Chooser, RetrievalModel):
             chosen, inverse = np.unique(picks, return_inverse=True) if training else (known, picks)
             batch = batch.with_slot(_PICKS, Ragged.from_array(inverse.reshape(picks.shape)))
         elif training:
-            chosen, offsets = self._sampler.shared(known if known.size else places[:1] + 1, self._draws, generator)
-        candidates = vocabulary.items.take(chosen) if training else vocabulary.items
-        if offsets is not None:
-            schema = replace(candidates.schema, dense=(*candidates.schema.dense, DenseSlot(_OFFSET)))
-            candidates = replace(candidates, schema=schema, dense=np.column_stack([candidates.dense, offsets]))
-        return replace(batch, candidates=candidates)
+            chosen, draws = self._sampler.shared(known, self._draws, generator)
+            batch = batch.with_slot(_DRAWS, Ragged.from_array(np.full(len(batch), draws)))
+        return replace(batch, candidates=vocabulary.items.take(chosen) if training else vocabulary.items)
 
     def forward(self, inputs: Inputs) -> Outputs:
         item, candidates = self.encode_item(inputs), inputs.candidates
-        if self.training and candidates:
+        if self.training and candidates is not None:
             return {"losses": self._training_losses(inputs, item, candidates)}
         queries = self.encode_query(inputs).reshape(item.shape[0], -1, item.shape[1])
         logit, best = (queries * item[:, None]).sum(2).max(1)
-        if not candidates:
+        if candidates is None:
             return {"logit": logit}
         items, lengths = self.encode_item(candidates), inputs.lengths(self.item_slot)
         rows = lengths.nonzero().squeeze(1)
@@ -139,10 +136,11 @@ class Recommender(Chooser, RetrievalModel):
         targets: Tensor,
     ) -> Tensor:  # fmt: skip
         """[batch]: the sum over each row's targets. From `rows` on, the arguments have an entry for each target."""
-        own = places_in(candidates.ids(self.item_slot)[:, 0].contiguous(), targets)
+        own = places_in(ids := candidates.ids(self.item_slot)[:, 0].contiguous(), targets)
         if self._shares:
-            offsets = candidates.dense_slot(_OFFSET)[:, 0] if self.training else items.new_zeros(len(items))
-            losses = shared_softmax_loss(queries, positive, items, offsets, own)
+            draws = int(inputs.ids(_DRAWS)[0, 0]) if self.training else 0
+            theirs, ours = (self._sampler.correction(places_in(self.item_ids, each), draws) for each in (ids, targets))
+            losses = shared_softmax_loss(queries, positive + ours, items, theirs, own)
         else:
             picks, lengths = inputs.ids(_PICKS)[rows], inputs.lengths(_PICKS)[rows]
             valid = (picks != own[:, None]) & (torch.arange(picks.shape[1], device=picks.device) < lengths[:, None])

@@ -3,7 +3,9 @@
 from typing import Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Negatives = Literal["all", "uniform", "popularity", "in_batch"]
 Places = NDArray[np.int64]
@@ -19,13 +21,19 @@ class Sampler:
         self.kind, self.chances = kind, weights / weights.sum()
         self._ends = np.cumsum(self.chances)
 
-    def shared(self, targets: Places, draws: int, generator: np.random.Generator) -> tuple[Places, NDArray[np.float32]]:
-        """Distinct negatives for a whole batch, and the log of the number of items that each stands for."""
+    def shared(self, targets: Places, draws: int, generator: np.random.Generator) -> tuple[Places, int]:
+        """Distinct negatives for a whole batch, and the draws that gave them; 0 if they are all items."""
         if self.kind == "all":
-            return np.arange(self.chances.size), np.zeros(self.chances.size, np.float32)
-        drawn = targets if self.kind == "in_batch" else self._draw(targets, draws, generator)
-        places = np.unique(drawn)
-        return places, -np.log(-np.expm1(drawn.size * np.log1p(-self.chances[places]))).astype(np.float32)
+            return np.arange(self.chances.size), 0
+        drawn = targets if self.kind == "in_batch" and targets.size else self._draw(targets, draws, generator)
+        return np.unique(drawn), drawn.size
+
+    def correction(self, places: Tensor, draws: int) -> Tensor:
+        """Minus the log of each item's chance of being among so many draws. A sampled softmax adds it to the scores."""
+        if not draws:
+            return torch.zeros(len(places), device=places.device)
+        missed = draws * np.log1p(-self.chances[places.cpu().numpy()])
+        return torch.from_numpy(-np.log(-np.expm1(missed))).to(places.device, torch.float32)
 
     def each(self, own: Places, targets: Places, draws: int, generator: np.random.Generator) -> Places:
         """[rows, draws]. One that is the row's `own` item is drawn again a few times; the loss passes over the rest."""

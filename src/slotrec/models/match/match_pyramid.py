@@ -47,6 +47,7 @@ class MatchPyramid(Matcher):
         self.convolution = nn.Conv2d(1, config.kernel_num, config.conv_filter, padding=(high // 2, wide // 2))
         self.pool = (nn.MaxPool2d if config.pool_type == "max" else nn.AvgPool2d)(config.pool_size, stride)
         self.deep = MLP(config.kernel_num * math.prod(cells), [config.hidden_size], activation=config.hidden_act)
+        self.deep.out.bias.requires_grad_(False)  # only differences of scores count
 
     def encode_query(self, inputs: Inputs) -> Tensor:
         return self._words(inputs.sequence("word", self.queries[0]), self.sizes[0])

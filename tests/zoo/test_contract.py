@@ -1,0 +1,188 @@
+"""What holds for every built-in model."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from planted import CASES, planted_job
+
+import slotrec
+from slotrec.api.models import model_chooser
+from slotrec.checkpoint import Checkpoint, Shelf
+from slotrec.cluster.server import TableServer, Terms
+from slotrec.cluster.sharded import open_sharded
+from slotrec.cluster.strategies import Remote, Sync, dense_spans
+from slotrec.cluster.wire import Link, Listener
+from slotrec.config import load_job
+from slotrec.core import Batch, Ragged
+from slotrec.metrics.ranking import NO_SCORE
+from slotrec.models.catalog import BUILT_IN
+from slotrec.paddlerec.weights import paddle_weights
+from slotrec.tables import Rule
+from slotrec.training import plan_job
+from slotrec.training.blueprint import Blueprint
+from slotrec.training.compute import Compute
+from slotrec.training.exchange import Exchange
+from slotrec.training.network import Network
+from slotrec.training.step import Stepper
+
+VARIANTS = [
+    ("pnn", {"use_inner_product": False}),
+    ("dcn", {"l2_reg_cross": 0.1, "use_batchnorm": True}),
+    ("dcn_v2", {"use_low_rank_mixture": True, "is_stacked": True}),
+    ("nfm", {"use_batchnorm": True, "loss_type": "square_loss"}),
+    ("autoint", {"fc_sizes": [8], "n_interacting_layers": 2}),
+    ("fgcnn", {"filters": [2, 3], "new_filters": [1, 2], "pooling_size": [2, 3], "filter_size": 4}),
+    ("fibinet", {"bilinear_type": "each"}),
+    ("fibinet", {"bilinear_type": "interaction"}),
+    ("flen", {"field_groups": [["user", "tags"], ["item", "price"]]}),
+    ("wide_deep", {"wide_slots": "tags price", "deep_slots": "user item"}),
+    ("finalmlp", {"first_gate_slots": "user"}),
+    ("din", {"act": "dice"}),
+    ("bst", {"n_encoder_layers": 2}),
+    ("ncf", {"mode": "ncf_neumf"}),
+    ("sasrec", {"num_blocks": 2, "n_head": 2, "loss": "logistic", "negatives": "uniform"}),
+    ("gru4rec", {"loss": "top1", "negatives": "in_batch"}),
+    ("gnn", {"gnn_propogation_steps": 2, "loss": "bpr", "negatives": "popularity"}),
+    ("two_tower", {"fc_sizes": [8], "loss": "hinge"}),
+    ("dssm", {"loss": "bpr"}),
+    ("textcnn", {"hid_dim": 4}),
+    ("listwise", {"pointwise": True}),
+    ("tdm", {"child_nums": 3}),
+]
+SHAPES = [*((name, {}) for name in BUILT_IN), *VARIANTS]
+each_shape = pytest.mark.parametrize(("model", "options"), SHAPES, ids=[" ".join([n, *own]) for n, own in SHAPES])
+RULE = Rule(kind="sgd", learning_rate=0.05)
+
+
+class Rig:
+    """A model's planned job: its blueprint, four batches to train on, and 300 rows to score."""
+
+    def __init__(self, model, options, batch_size=64):
+        job = load_job(planted_job(model, 4 * batch_size, **options), {"dataset.train.batch_size": batch_size})
+        (train,), (test,) = plan_job(job, model_chooser(job), importer=paddle_weights)
+        self.blueprint, self.batches = train.blueprint, [batch for batch, _ in train.source.read()]
+        self.rows = Batch.concat([batch for batch, _ in test.source.read()])
+
+    def network(self, *more):
+        return Network(self.blueprint, (RULE, RULE), 0, "cpu", None, *more)
+
+    def trained(self, exchange=None, compute=None):
+        exchange = exchange or Exchange(self.network(), True)
+        steps(exchange, self.batches, compute)
+        return exchange.network
+
+
+def steps(exchange, batches, compute=None):
+    stepper = Stepper(exchange.network, compute or Compute(), exchange.training, False, exchange)
+    items = ((stepper.prepare(batch, (0, 0, number)), None) for number, batch in enumerate(batches))
+    with stepper.running():
+        return [stepper.step(step)[1] for step, _ in exchange.feed(items)]
+
+
+def scores(exchange, batches):
+    """Each row's logits, and its best scores if the model chooses. What depends on drawn negatives is left out."""
+    exchange = exchange if isinstance(exchange, Exchange) else Exchange(exchange, False)
+    parts = [
+        np.column_stack([outputs[name] for name in ("logit", "top_scores") if name in outputs])
+        for outputs in steps(exchange, batches)
+    ]
+    assert np.isfinite(found := np.concatenate(parts)).all() and np.ptp(found[found > NO_SCORE]) > 0
+    return found
+
+
+def test_every_model_has_a_case():
+    assert set(CASES) == set(BUILT_IN)
+
+
+@pytest.mark.parametrize("model", CASES)
+def test_it_learns_its_signal_and_does_not_without_its_mechanism(model, monkeypatch):
+    case, job = CASES[model], planted_job(model)
+    sign = -1 if case.high < 0 else 1
+    case.handicap(monkeypatch)
+    whole = sign * slotrec.run(job)[-1].metrics[case.metric]
+    if callable(case.removed):
+        case.removed(monkeypatch)
+    without = sign * slotrec.run(job, {} if callable(case.removed) else case.removed)[-1].metrics[case.metric]
+    assert whole > case.high and without < case.low, (whole, without)
+
+
+@each_shape
+def test_every_parameter_and_table_gets_a_gradient(model, options):
+    sizes = {}
+
+    class Watching(Exchange):
+        def push(self, update, threads):
+            dense = self.network.dense
+            found = {name: own for name, own in dense.arrays(0)[1].items() if own.size}
+            for table, gradient in zip(self.network.tables, update.gradients, strict=True):
+                found |= {f"table {name}": gradient[0, :, columns] for name, columns in table.group.columns.items()}
+            sizes.update({name: sizes.get(name, 0) + np.abs(own).sum() for name, own in found.items()})
+            super().push(update, threads)
+
+    rig = Rig(model, options)
+    rig.trained(Watching(rig.network(), True))
+    assert sizes and [name for name, size in sizes.items() if not 0 < size < np.inf] == []
+
+
+@each_shape
+def test_a_score_depends_on_neither_batch_nor_padding_and_survives_saving(model, options):
+    rig = Rig(model, options)
+    network, rows = rig.trained(), rig.rows
+    together = scores(network, [rows])
+    alone = scores(network, [rows.take(np.array([row])) for row in range(12)])
+    assert alone == pytest.approx(together[:12], abs=2e-5, rel=1e-4)
+
+    Shelf(Path("saved"), None).save(Path("saved/0"), {"epoch": 0, **network.describe()}, network.parts())
+    checkpoint = Checkpoint.open(Path("saved/0"))
+    loaded = Network(Blueprint.from_checkpoint(checkpoint, rig.blueprint.choice), None, 1, "cpu")
+    loaded.load(checkpoint)
+    assert np.array_equal(scores(loaded, [rows]), together)
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_unseen_ids_and_empty_slots_give_finite_scores(model):
+    rig = Rig(model, {})
+    network, rows = rig.trained(), rig.rows.take(np.arange(20))
+    unseen = replace(rows, ids=replace(rows.ids, values=rows.ids.values + 10**12))
+    empty = replace(rows, ids=Ragged.from_array(np.empty((len(rows.ids), 0))))
+    mixed = scores(network, [Batch.concat([rows, unseen, empty]), empty, unseen])
+    assert mixed[40:60] == pytest.approx(mixed[60:80], abs=2e-5, rel=1e-4)
+    steps(Exchange(network, True), [Batch.concat([rows, empty]), empty])
+    scores(network, [rows])
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_sharded_tables_give_the_same_scores(model):
+    rig = Rig(model, {})
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(closing(Listener(TableServer(), ("127.0.0.1", 0), "t"))) for _ in range(2)]
+        servers = [stack.enter_context(closing(Link("server", each.address, "t", "w"))) for each in listeners]
+        sharded, worker = rig.network(partial(open_sharded, servers, "p")), rig.network()
+        terms = Terms(phase="p", training=True, dense_rule=RULE, table_rule=RULE, workers=1, lock_step=("w",))
+        dense = sharded.dense.values.numpy()
+        spans = dense_spans(dense.shape[1], 2)
+        for server, span in zip(servers, spans, strict=True):
+            server.call("begin", terms, dense[:, span], None)
+        rig.trained(Sync(worker, servers, terms))
+        for server, span in zip(servers, spans, strict=True):
+            worker.dense.values.numpy()[:, span] = server.call("end")[0]
+            server.call("begin", terms := replace(terms, training=False, lock_step=()), dense[:, span], None)
+        assert not any(map(len, worker.tables)) and all(map(len, sharded.tables))
+        found = scores(Remote(worker, servers, terms), [rig.rows])
+    assert found == pytest.approx(scores(rig.trained(), [rig.rows]), abs=1e-4, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", BUILT_IN)
+def test_two_threads_and_bfloat16_train_much_as_one_does(model):
+    rig = Rig(model, {}, batch_size=256)
+    rig.batches, rows = rig.batches[:2], [rig.rows.take(np.arange(50))]
+    plain, threads, coarse = (
+        scores(rig.trained(compute=compute), rows)[:, 0]
+        for compute in (Compute(), Compute(threads=2), Compute(precision="bf16"))
+    )
+    assert threads == pytest.approx(plain, abs=1e-4, rel=1e-3)
+    assert np.abs(coarse - plain).mean() < 0.1 * np.abs(plain).mean() + 0.01
