@@ -225,7 +225,7 @@ CASES = {
     "dcn": linear("dcn", swap("dcn", "interact", lambda _, x: x)),
     "dcn_v2": linear("dcn_v2", swap("dcn", "interact", lambda _, x: x)),
     "nfm": linear("nfm"),
-    "afm": Case(pairs, {}, zero("afm", "interact")),
+    "afm": Case(pairs, {"init_std": 0.3}, zero("afm", "interact")),
     "xdeepfm": linear("xdeepfm", layer_sizes_cin=[4, 4]),
     "autoint": Case(pairs, {"n_interacting_layers": 1, "init_std": 0.3}, swap(autoint.Interacting, "forward", lambda layer, x: layer.residual(x).relu())),
     "fgcnn": Case(

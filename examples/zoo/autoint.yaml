@@ -5,9 +5,13 @@ dataset:
   - {name: test, data_path: "{workspace}/frappe/frappe.test.libfm*"}
 hyper_parameters:
   num_field: 10
-  optimizer: {class: Adam, learning_rate: 0.003, l2: 0.0001}
+  optimizer: {class: Adam, learning_rate: 0.003, l2: 0.01}
   sparse_feature_dim: 16
-  n_interacting_layers: 2
+  init_std: 0.01
+  use_batchnorm: true
+  dropout_rate: 0.1
+  n_interacting_layers: 1
+  fc_sizes: [256, 128]
 phase: [{name: train, model: autoint}, {name: test}]
 runner:
   - name: train

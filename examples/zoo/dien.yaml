@@ -16,7 +16,7 @@ runner:
     class: train
     phases: train
     epochs: 8
-    validation: {dataset_name: valid, metric: gauc, patience: 2, decay_factor: 0.3, decay_patience: 1}
+    validation: {dataset_name: valid, metric: gauc, patience: 1, decay_factor: 0.3, decay_patience: 1}
     save_checkpoint_path: model/dien
     keep_checkpoints: 1
   - {name: test, class: infer, phases: test}

@@ -5,11 +5,13 @@ dataset:
   - {name: test, data_path: "{workspace}/frappe/frappe.test.libfm*"}
 hyper_parameters:
   num_field: 10
-  optimizer: {class: Adam, learning_rate: 0.003, l2: 0.01}
+  optimizer: {class: Adam, learning_rate: 0.001, l2: 0.01}
   sparse_feature_dim: 16
-  init_std: 0.001
   use_batchnorm: true
-  dropout_rate: 0.2
+  filters: [4]
+  new_filters: [1]
+  pooling_size: [2]
+  filter_size: 3
 phase: [{name: train, model: fgcnn}, {name: test}]
 runner:
   - name: train

@@ -16,7 +16,7 @@ runner:
   - name: train
     class: train
     phases: train
-    epochs: 5
+    epochs: 4
     validation: {dataset_name: valid, metric: hr@20, patience: 2, decay_factor: 0.3, decay_patience: 1}
     save_checkpoint_path: model/gnn
     keep_checkpoints: 1

@@ -17,7 +17,7 @@ runner:
   - name: train
     class: train
     phases: train
-    epochs: 8
+    epochs: 5
     validation: {dataset_name: valid, metric: hr@20, patience: 2, decay_factor: 0.3, decay_patience: 1}
     save_checkpoint_path: model/gru4rec
     keep_checkpoints: 1

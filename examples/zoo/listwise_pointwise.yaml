@@ -4,12 +4,14 @@ dataset:
     data_path: "{workspace}/movielens_100k/u.data*"
     header: false
     batch_size: 64
-    interactions: {user: 0, item: 1, rating: 2, time: 3, threshold: 4, list_length: 10, part: train}
+    interactions: {user: 0, item: 1, rating: 2, time: 3, threshold: 4, list_length: 5, part: train}
   - {name: valid, interactions: {part: valid}}
   - {name: test, interactions: {part: test}}
 hyper_parameters:
   optimizer: {class: Adam, learning_rate: 0.002}
-  hidden_size: 32
+  sparse_optimizer: {class: Adagrad, learning_rate: 0.05}
+  embed_size: 4
+  hidden_size: 16
   pointwise: true
 phase: [{name: train, model: listwise}, {name: test}]
 runner:

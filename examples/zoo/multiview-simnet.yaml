@@ -11,7 +11,8 @@ dataset:
   - {name: test, data_path: "{workspace}/sick/SICK_test_annotated.txt*", batch_size: 5000}
 hyper_parameters:
   optimizer: {class: Adam, learning_rate: 0.003}
-  margin: 0.5neg_num: 8
+  margin: 0.5
+  neg_num: 8
 phase: [{name: train, model: multiview-simnet}, {name: test}]
 runner:
   - name: train

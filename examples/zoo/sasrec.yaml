@@ -17,7 +17,7 @@ runner:
   - name: train
     class: train
     phases: train
-    epochs: 40
+    epochs: 20
     validation: {dataset_name: valid, metric: ndcg@10, patience: 4, decay_factor: 0.5, decay_patience: 2}
     save_checkpoint_path: model/sasrec
     keep_checkpoints: 1

@@ -1,5 +1,6 @@
 """A worker: it takes lots from the master, and runs the one loop on them against the servers."""
 
+import copy
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -120,10 +121,10 @@ class Worker:
         return self._links[address]
 
     def _network(self, stretch: Stretch, compute: Compute) -> Network:
-        """Its tables stay empty, or for `geo` hold copies."""
+        """Its tables stay empty, or for `geo` hold copies. Arrays come from Ray read-only, which kernels refuse."""
         if (phase := stretch.terms.phase) not in self._networks:
             blueprint = replace(
-                Blueprint.from_json(stretch.blueprint, self._choices[phase]), vocabulary=stretch.vocabulary
+                Blueprint.from_json(stretch.blueprint, self._choices[phase]), vocabulary=copy.deepcopy(stretch.vocabulary)
             )
             rules, limits = settings_of(self._job, self._runner)
             self._networks[phase] = Network(blueprint, rules, self._job.config.seed, compute.device, limits)

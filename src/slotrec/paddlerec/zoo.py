@@ -120,9 +120,9 @@ def _count_decay_in_steps(tree: dict[str, Any], options: dict[str, Any]) -> None
     """gnn's decay_steps are passes over corpus_size rows."""
     rule, first = options.get("optimizer"), next(iter(tree["dataset"].values()))
     numbers = (
-        [rule.get("decay_steps"), options.get("corpus_size"), first.get("batch_size")]
+        [rule.get("decay_steps"), options.get("corpus_size"), first.get("batch_size", 512)]
         if isinstance(rule, dict)
         else [None]
     )
     if isinstance(rule, dict) and all(isinstance(number, int) and number > 0 for number in numbers):
-        rule["decay_steps"] *= max(options.pop("corpus_size") // first["batch_size"], 1)
+        rule["decay_steps"] *= max(options.pop("corpus_size") // first.get("batch_size", 512), 1)

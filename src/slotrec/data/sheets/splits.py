@@ -147,6 +147,11 @@ def chunks_of(
     files: Sequence[DataFile], dialect: Dialect, columns: Collection[str]
 ) -> Iterator[tuple[DataFile, Chunk]]:
     """Some columns of every row, in order and on the calling thread."""
-    splits = SheetSplits([file if file.sheet else look(file, dialect, columns) for file in files])
+
+    def looked(file: DataFile) -> DataFile:
+        sheet = sheet_of(file := look(file, dialect, columns))
+        return file if dialect.header else replace(file, sheet=replace(sheet, names=tuple(map(str, range(len(sheet.names))))))
+
+    splits = SheetSplits([file if file.sheet else looked(file) for file in files])
     for split in map(splits.__getitem__, range(len(splits))):
         yield from ((split.file, load()) for load in splits.loaders(split, places_of(split.file, columns)))

@@ -16,7 +16,6 @@ class AFM(Factored):
 
     @dataclass(frozen=True, kw_only=True)
     class Config(FirstOrderOptions):
-        init_std: Strength = 0.1
         hidden1_attention_size: Size = 16
         act: Act = "relu"
         dropout_rate: Share = 0.0
@@ -28,7 +27,7 @@ class AFM(Factored):
         self.hidden, self.activation = nn.Linear(self.dim, config.hidden1_attention_size), ACTIVATIONS[config.act]()
         self.attention = nn.Linear(config.hidden1_attention_size, 1, bias=False)
         self.dropout = Dropout(config.dropout_rate)
-        self.projection = nn.Parameter(torch.ones(self.dim))
+        self.projection = nn.Parameter(torch.full((self.dim,), float(self.pairs.size)))  # so that it starts as FM
 
     def forward(self, inputs: Inputs) -> Tensor:
         return self.first_order(inputs) + self.dropout(self.interact(self.factors(inputs))) @ self.projection

@@ -12,7 +12,7 @@ from slotrec.metrics.lists import ListMetrics
 from slotrec.models.base import Labels, Model, Outputs
 from slotrec.models.context import Context
 from slotrec.models.inputs import Inputs
-from slotrec.models.layers import MLP
+from slotrec.models.layers import MLP, Dropout
 from slotrec.models.losses import weighted_mean
 from slotrec.models.options import Share, Size, Slot, Slots, Strength, require
 from slotrec.models.sequences import Recurrent, masked_mean
@@ -47,6 +47,7 @@ class Listwise(Model):
         self.places = schema.only([self.clicks]).dense_width
         self.positions = nn.Parameter(config.init_std * torch.randn(self.places, dim))
         self.first = nn.Linear(self.context.width, size) if self.context.width else None
+        self.dropout = Dropout(config.dropout_rate)
         self.onward, self.backward = Recurrent(2 * dim, size), Recurrent(2 * dim, size)
         self.deep = MLP(2 * size + dim + self.context.width, [size], dropout=config.dropout_rate)
 
@@ -61,7 +62,7 @@ class Listwise(Model):
 
     def forward(self, inputs: Inputs) -> Outputs:
         (items, mask), context = inputs.sequence("item", self.items), self.context.parts(inputs)
-        x = torch.cat([items, self.positions[: items.shape[1]].expand_as(items)], dim=2)
+        x = torch.cat([self.dropout(items), self.positions[: items.shape[1]].expand_as(items)], dim=2)
         first = self.first(torch.cat(context, dim=1)).tanh() if self.first else None
         if self.pointwise:  # each item is a list of its own
             alone = None if first is None else first.repeat_interleave(mask.shape[1], dim=0)
