@@ -26,8 +26,12 @@ def block(page, language, number=0):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)[number]
 
 
+def sections(base):
+    return [kind for child in base.__subclasses__() for kind in (child, *sections(child))]
+
+
 def test_every_config_key_is_described():
-    keys = {field.alias or name for kind in job.Section.__subclasses__() for name, field in kind.model_fields.items()}
+    keys = {field.alias or name for kind in sections(job.Section) for name, field in kind.model_fields.items()}
     keys |= set(Backend.model_fields)
     pages = (
         "config",
@@ -40,13 +44,16 @@ def test_every_config_key_is_described():
         "tables",
         "features",
         "metrics",
+        "logs",
     )
     assert keys - {word.lower() for word in code_words(*pages)} == set()
 
 
 def test_every_model_and_option_is_described():
     options = {field.name for model in BUILT_IN.values() for field in dataclasses.fields(model.Config)}
-    assert {*BUILT_IN, *options} - code_words("models") == set()
+    assert options - code_words("models") == set()
+    assert all(PAGES["models"].count(f"| `{name}` |") for name in BUILT_IN)
+    assert f"[{len(BUILT_IN)} models]" in PAGES["README"]
 
 
 def test_every_public_name_is_listed():
@@ -79,7 +86,7 @@ def test_the_examples_run(capsys):
     write("train.txt", block("data", "text") + click_lines(3000))
     exec(block("api", "python"))
     assert 0.5 < float(capsys.readouterr().out) < 1
-    write("tower.py", block("models", "python"))
+    write("tower.py", block("own-models", "python"))
     own = {"phase.train.model": "tower.py", "hyper_parameters.optimizer.learning_rate": 0.05, "runner.train.epochs": 8}
     assert slotrec.run("job.yaml", own)[-1].metrics["auc"] > 0.75
 
@@ -112,6 +119,12 @@ def test_the_examples_of_tables_run():
     write("train.txt", click_lines(200))
     (result,) = slotrec.run(write("job.yaml", block("metrics", "yaml") + "phase: [{name: train, model: fm}]"))
     assert "copc[item=3]" in result.metrics
+
+
+def test_the_example_of_a_log_runs():
+    events = (f"{user},{(user + time) % 20},{time}\n" for user in range(40) for time in range(8))
+    write("ratings.csv", "userId,movieId,timestamp\n" + "".join(events))
+    assert slotrec.run(write("job.yaml", block("logs", "yaml")))[-1].metrics["hr@20"] == 1
 
 
 def test_the_hashes_are_as_listed():

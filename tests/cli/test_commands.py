@@ -13,6 +13,7 @@ import pytest
 from support import COMMAND, click_job, command, write
 
 import slotrec
+from slotrec.core.zoo import NAMES
 
 
 def test_run_prints_results_to_stdout_and_writes_the_summary():
@@ -74,8 +75,8 @@ def test_check_shows_rows_and_coverage_and_trains_nothing():
 
 def test_models_lists_each_with_its_options():
     listed = command("models").stdout
-    assert re.findall(r"^(\w+):", listed, re.MULTILINE) == ["logistic_regression", "fm", "dnn", "deepfm"]
-    assert "dropout_rate=0.0" in listed
+    assert re.findall(r"^  (\S+):", listed, re.MULTILINE) == list(NAMES)
+    assert "dropout_rate=0.0" in command("models", "DeepFM").stdout
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["run", "job.yaml"], ["check", "job.yaml"]])

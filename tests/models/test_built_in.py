@@ -6,9 +6,10 @@ import pytest
 from support import click_job, fault, refused, stored_arrays, write
 
 import slotrec
-from slotrec.models.catalog import BUILT_IN
+from slotrec.core.zoo import FAMILIES
+from slotrec.tables import Rule
 
-each_model = pytest.mark.parametrize("model", BUILT_IN)
+each_model = pytest.mark.parametrize("model", ["logistic_regression", "fm", "dnn", "deepfm"])
 
 
 def as_feature_lists(text):
@@ -59,6 +60,35 @@ def test_a_score_depends_on_neither_its_batch_nor_chance(model):
     for size in (1, 5):
         again = {"mode": "test", "runner.test.init_model_path": "ck/0", "dataset.test.batch_size": size}
         assert slotrec.run(job, options | again)[0].metrics == pytest.approx(live.metrics, abs=1e-4)
+
+
+@pytest.mark.parametrize("model", [*FAMILIES["rank"], "share_bottom", "mmoe", "ple"])
+def test_every_click_model_takes_a_list_of_features_or_says_what_it_needs(model):
+    job = click_job(200, model)
+    for path in (Path("train.txt"), Path("test.txt")):
+        path.write_text(as_libfm(path.read_text()))
+    keys = {f"dataset.train.{key}": value for key, value in LAYOUTS["libfm"][1].items()}
+    assert slotrec.run(job, keys | {"hyper_parameters.num_field": 3})[-1].metrics["auc"] > 0
+    try:
+        assert slotrec.run(job, keys)[-1].rows == 300
+    except slotrec.ConfigError as error:
+        assert "Set hyper_parameters.num_field" in str(error)
+
+
+def test_an_originals_name_for_an_option_sets_it_and_an_override_wins(caplog):
+    job = click_job(50, "dcn")
+    write(
+        job, job.read_text().replace("hyper_parameters:", "hyper_parameters:\n  dnn_hidden_units: [3]\n  fc_sizes: [4]")
+    )
+    for overrides, width in (({}, 3), ({"hyper_parameters.fc_sizes": [5]}, 5)):
+        slotrec.run(job, overrides)
+        assert len(stored_arrays("ck/0")["dense:deep.linears.0.bias"]) == width
+    assert caplog.text.count('fc_sizes has no effect, as "dnn_hidden_units"') >= 1
+
+
+def test_the_learning_rate_decays_in_stairs():
+    rule = Rule(kind="sgd", learning_rate=1, decay_steps=2, decay_rate=0.5)
+    assert [rule.settings(step, 1)[0] for step in range(1, 6)] == [1, 1, 0.5, 0.5, 0.25]
 
 
 def test_fm_scores_by_its_formula():

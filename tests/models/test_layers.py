@@ -17,6 +17,8 @@ from slotrec.training.compute import Compute
 from slotrec.training.network import Network
 from slotrec.training.step import Stepper
 
+FUSED = ("logistic_regression", "fm", "dnn", "deepfm")
+
 
 def value_and_gradients(function, *inputs):
     out = function(inputs[0])
@@ -87,7 +89,7 @@ def assert_close(found, expected):
 @pytest.mark.parametrize("schema", [SCHEMA, replace(SCHEMA, dense=()), replace(SCHEMA, sparse=("a",))], ids=str)
 @pytest.mark.parametrize(
     ("name", "options"),
-    [*((name, {}) for name in BUILT_IN), *((name, {"sparse_feature_dim": 33}) for name in ("fm", "dnn", "deepfm"))],
+    [*((name, {}) for name in FUSED), *((name, {"sparse_feature_dim": 33}) for name in ("fm", "dnn", "deepfm"))],
 )
 def test_the_fused_kernel_equals_autograd(name, options, schema):
     class Plain(BUILT_IN[name]):
@@ -109,6 +111,6 @@ def test_layers_that_the_kernels_lack_are_not_fused(options):
     assert not model(model.Config(**options), SCHEMA).fusable(True)
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", FUSED)
 def test_threads_that_share_a_batch_take_one_threads_step(name):
     assert_close(after_three_steps(BUILT_IN[name], 6), after_three_steps(BUILT_IN[name], 1))

@@ -23,7 +23,7 @@ CONFIGS = [*EXPECTED, *sorted(str(path.relative_to(CORPUS)) for path in CORPUS.g
 
 
 def laid_out(name, shared):
-    """The config's path from the folder that it is run in, with a checkout's Python files beside it if it has a reader."""
+    """Its path from the folder that it is run in. A checkout's Python files lie beside it."""
     version, family, model = name.split("/")[:3]
     needs_code = version == "v2" or EXPECTED[name]["needs_custom_reader"]
     checkout = os.environ.get(variable := f"PADDLEREC_{version.upper()}")

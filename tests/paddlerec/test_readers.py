@@ -331,7 +331,7 @@ def test_debug_mode_prints_ten_samples_and_trains_nothing(capsys):
 
 
 def test_check_counts_a_readers_samples_though_its_model_is_not_built():
-    job = click_job(model="models/rank/din/model.py")
+    job = click_job(model="movie_recommand/rank/model.py")
     write("reader.py", HEAD + CLICKS)
     overrides = [f"-o{key}={value or ''}" for key, value in USE_READER.items()]
     done = command("check", job, *overrides)
@@ -340,8 +340,8 @@ def test_check_counts_a_readers_samples_though_its_model_is_not_built():
         1,
         1,
     )
-    assert '"din" is not built into this version' in done.stderr
-    with refused(slotrec.ConfigError, '"din" is not built into this version'):
+    assert "movie demo are not built in" in done.stderr
+    with refused(slotrec.ConfigError, "movie demo are not built in"):
         slotrec.run(job)
 
 

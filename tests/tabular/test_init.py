@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import slotrec
 from slotrec.cli import app
+from slotrec.core.zoo import FAMILIES
 
 
 def init(*arguments):
@@ -167,11 +168,12 @@ def test_mistakes_are_told_and_nothing_is_written(options, phrases):
     assert not Path("job.yaml").exists()
 
 
-def test_init_knows_the_models_that_there_are():
-    from slotrec.drafting.config import MODELS
-    from slotrec.models.catalog import BUILT_IN
-
-    assert set(MODELS) == set(BUILT_IN)
+def test_init_writes_only_options_that_its_model_has(caplog):
+    for model in (*FAMILIES["rank"], "share_bottom", "mmoe", "ple"):
+        assert slotrec.fit(shop(60), "click", model=model, overrides={"runner.train.epochs": 1}).passes[0].rows == 60
+    assert "unknown key" not in caplog.text
+    with refused(slotrec.ConfigError, "gives its slots roles", "examples/zoo"):
+        slotrec.fit(shop(60), "click", model="SASRec")
 
 
 @pytest.mark.parametrize(

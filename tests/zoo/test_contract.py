@@ -90,7 +90,8 @@ def scores(exchange, batches):
         np.column_stack([outputs[name] for name in ("logit", "top_scores") if name in outputs])
         for outputs in steps(exchange, batches)
     ]
-    assert np.isfinite(found := np.concatenate(parts)).all() and np.ptp(found[found > NO_SCORE]) > 0
+    found = np.concatenate(parts)
+    assert np.isfinite(found).all() and np.ptp(found[found > NO_SCORE]) > 0
     return found
 
 

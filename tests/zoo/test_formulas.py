@@ -1,6 +1,6 @@
 """Each layer against a naive loop over its paper's formula, for one row."""
 
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 
 import pytest
 import torch
@@ -231,7 +231,7 @@ def test_a_convolution(v):
 def test_the_session_graph_and_its_propagation(v):
     session, model = [7, 8, 9, 8, 5], built("gnn", HISTORY)
     vectors = {item: v[session.index(item)] for item in session}
-    edges, (to_in, to_out) = set(zip(session, session[1:], strict=False)), ({}, {})
+    edges, (to_in, to_out) = set(pairwise(session)), ({}, {})
     for item, own in vectors.items():
         to_in[item], to_out[item] = model.messages(own).chunk(2)
 

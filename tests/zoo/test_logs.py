@@ -38,7 +38,10 @@ def ids(*words):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({"history": 2}, [([7], [11], [12]), ([7], [11, 12], [13]), ([7], [12, 13], [14]), ([7], [13, 14], [15]), ([8], [21], [22])]),
+        (
+            {"history": 2},
+            [([7], [11], [12]), ([7], [11, 12], [13]), ([7], [12, 13], [14]), ([7], [13, 14], [15]), ([8], [21], [22])],
+        ),
         ({"part": "train"}, [([7], [11], [12]), ([7], [11, 12], [13])]),
         ({"part": "valid", "history": 1}, [([7], [13], [14], [11, 12, 13])]),
         ({"part": "test", "history": 1, "repeats": True}, [([7], [14], [15]), ([8], [21], [22])]),
@@ -46,7 +49,7 @@ def ids(*words):
         ({"history": 3, "stride": 3}, [([7], [11], [12]), ([7], [12, 13, 14], [13, 14, 15]), ([8], [21], [22])]),
         ({"span": [0.3, 1]}, [([8], [21], [22])]),
     ],
-)  # fmt: skip
+)
 def test_a_log_and_sessions_give_the_same_rows(keys, expected):
     assert rows(LOG, interactions={"time": "time", **keys}) == expected
     assert rows(SESSIONS, sessions={"user": True, **keys}) == expected

@@ -87,7 +87,9 @@ def test_a_row_is_predicted_as_its_item_is_recommended():
 
 def test_a_click_model_trains_on_a_log_with_negatives_and_is_ranked_by_user():
     grouped = {"dataset.train.group": "user", "dataset.train.metrics": ["hr@1", "mrr"]}
-    metrics = slotrec.run(job("din", {"negatives": 3, "history": 1}, {"epochs": 12}, context_slots=[]), grouped)[-1].metrics
+    metrics = slotrec.run(job("din", {"negatives": 3, "history": 1}, {"epochs": 12}, context_slots=[]), grouped)[
+        -1
+    ].metrics
     assert min(metrics[name] for name in ("gauc", "hr@1", "mrr")) > 0.9
     with refused(slotrec.ConfigError, "chooses no items", "predict"):
         slotrec.load("ck").recommend("log.csv")
@@ -97,11 +99,18 @@ def test_a_table_with_item_attributes_recommends_without_their_columns():
     rows = "".join(f"u{n % 6},i{n % 6 + 6 * (n % 5 == 0)},k{n % 2},{n % 3}\n" for n in range(600))
     features = {"user": None, "item": None, "kind": None, "price": "numeric"}
     config = {
-        "dataset": [{"name": "train", "data_path": str(write("t.csv", "user,item,kind,price\n" + rows)), "features": features, "batch_size": 32}],
+        "dataset": [
+            {
+                "name": "train",
+                "data_path": str(write("t.csv", "user,item,kind,price\n" + rows)),
+                "features": features,
+                "batch_size": 32,
+            }
+        ],
         "hyper_parameters": {"attribute_slots": "kind price price.missing", "optimizer": {"learning_rate": 0.01}},
         "phase": [{"name": "train", "model": "two_tower"}],
         "runner": [{"name": "train", "epochs": 3, "save_checkpoint_path": "ck"}],
-    }  # fmt: skip
+    }
     slotrec.run(config)
     top = slotrec.load("ck").recommend({"user": ["u4", "u1"]}, top=2)
     assert top.select(["row", "item"]).to_pydict() == {"row": [1, 1, 2, 2], "item": ["i4", "i10", "i1", "i7"]}

@@ -124,7 +124,8 @@ class Worker:
         """Its tables stay empty, or for `geo` hold copies. Arrays come from Ray read-only, which kernels refuse."""
         if (phase := stretch.terms.phase) not in self._networks:
             blueprint = replace(
-                Blueprint.from_json(stretch.blueprint, self._choices[phase]), vocabulary=copy.deepcopy(stretch.vocabulary)
+                Blueprint.from_json(stretch.blueprint, self._choices[phase]),
+                vocabulary=copy.deepcopy(stretch.vocabulary),
             )
             rules, limits = settings_of(self._job, self._runner)
             self._networks[phase] = Network(blueprint, rules, self._job.config.seed, compute.device, limits)

@@ -112,7 +112,7 @@ def amend_for_models(tree: dict[str, Any], places: Places, folder: Path) -> None
                 runner.setdefault("init_pretraining_model_path", path)
     for name in filter(None, names):
         if idle := [key for key in idle_keys(name) if key in options]:
-            notice = "%s: the built-in %s has no use for %s; docs/zoo.md says how it differs."
+            notice = "%s: the built-in %s has no use for %s; docs/models.md says how it differs."
             log.warning(notice, places.of("hyper_parameters", idle[0]), name, listing(idle))
 
 

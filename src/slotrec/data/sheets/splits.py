@@ -150,7 +150,11 @@ def chunks_of(
 
     def looked(file: DataFile) -> DataFile:
         sheet = sheet_of(file := look(file, dialect, columns))
-        return file if dialect.header else replace(file, sheet=replace(sheet, names=tuple(map(str, range(len(sheet.names))))))
+        return (
+            file
+            if dialect.header
+            else replace(file, sheet=replace(sheet, names=tuple(map(str, range(len(sheet.names))))))
+        )
 
     splits = SheetSplits([file if file.sheet else looked(file) for file in files])
     for split in map(splits.__getitem__, range(len(splits))):
