@@ -26,5 +26,5 @@ def test_no_kernel_reads_or_writes_out_of_bounds(tmp_path):
         return subprocess.run([sys.executable, *arguments], cwd=PROJECT, env=checked, capture_output=True, text=True)
 
     assert "IndexError" in python("-c", OVERRUN).stderr
-    done = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *KERNEL_TESTS)
+    done = python("-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *KERNEL_TESTS)
     assert done.returncode == 0, done.stdout

@@ -1,4 +1,4 @@
-# din on Amazon Beauty, with each user's item against 10 that the user never had. README.md tells how to run it.
+# din on Amazon Beauty, with each user's item against 10 that the user never had.
 dataset:
   - name: train
     data_path: "{workspace}/amazon_beauty/Beauty.txt*"

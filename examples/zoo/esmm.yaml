@@ -1,4 +1,4 @@
-# esmm on UCI's census income: the click is having married (column 7), the conversion an income over 50,000 (41). README.md tells how to run it.
+# esmm on UCI's census income: the click is having married (column 7), the conversion an income over 50,000 (41).
 dataset:
   - name: train
     data_path: "{workspace}/census_income/train.csv*"

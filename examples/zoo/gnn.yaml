@@ -1,4 +1,4 @@
-# gnn on Diginetica; the last 3% of the training sessions choose the epoch. README.md tells how to run it.
+# gnn on Diginetica; the last 3% of the training sessions choose the epoch.
 dataset:
   - name: train
     data_path: "{workspace}/diginetica/train.txt*"

@@ -1,4 +1,4 @@
-# listwise on MovieLens 100K: five films that a user rated in a row are a list, and 4 stars are a click. README.md tells how to run it.
+# listwise on MovieLens 100K: five films that a user rated in a row are a list, and 4 stars are a click.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/u.data*"

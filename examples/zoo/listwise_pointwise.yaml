@@ -1,4 +1,4 @@
-# The twin of listwise.yaml that sees each film alone. README.md tells how to run it.
+# The twin of listwise.yaml that sees each film alone.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/u.data*"

@@ -1,4 +1,4 @@
-# look-alike on MovieLens 100K: a user's last films are the seeds, and the next stands against 99 others. README.md tells how to run it.
+# look-alike on MovieLens 100K: a user's last films are the seeds, and the next stands against 99 others.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/sequences.txt*"

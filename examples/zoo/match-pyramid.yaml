@@ -1,4 +1,4 @@
-# match-pyramid on SICK: a sentence related by 4 of 5 or more, against random ones of the same file. README.md tells how to run it.
+# match-pyramid on SICK: a sentence related by 4 of 5 or more, against random ones of the same file.
 dataset:
   - name: train
     data_path: "{workspace}/sick/SICK_train.txt*"

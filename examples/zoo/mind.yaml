@@ -1,4 +1,4 @@
-# mind on MovieLens 100K, ranking all films that a user has not rated. README.md tells how to run it.
+# mind on MovieLens 100K, ranking all films that a user has not rated.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/sequences.txt*"

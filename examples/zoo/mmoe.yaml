@@ -1,4 +1,4 @@
-# mmoe on UCI's census income: column 41 is an income over 50,000, and 7 is having never married. README.md tells how to run it.
+# mmoe on UCI's census income: column 41 is an income over 50,000, and 7 is having never married.
 dataset:
   - name: train
     data_path: "{workspace}/census_income/train.csv*"

@@ -1,4 +1,4 @@
-# ncf on MovieLens 100K, with each user's last film against 99 that the user never rated. README.md tells how to run it.
+# ncf on MovieLens 100K, with each user's last film against 99 that the user never rated.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/sequences.txt*"

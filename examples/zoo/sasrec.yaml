@@ -1,4 +1,4 @@
-# sasrec on Amazon Beauty, ranking all items. README.md tells how to run it.
+# sasrec on Amazon Beauty, ranking all items.
 dataset:
   - name: train
     data_path: "{workspace}/amazon_beauty/Beauty.txt*"

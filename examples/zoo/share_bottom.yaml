@@ -1,4 +1,4 @@
-# share_bottom on UCI's census income: column 41 is an income over 50,000, and 7 is having never married. README.md tells how to run it.
+# share_bottom on UCI's census income: column 41 is an income over 50,000, and 7 is having never married.
 dataset:
   - name: train
     data_path: "{workspace}/census_income/train.csv*"

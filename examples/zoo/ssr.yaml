@@ -1,4 +1,4 @@
-# ssr on MovieLens 100K, ranking all films that a user has not rated. README.md tells how to run it.
+# ssr on MovieLens 100K, ranking all films that a user has not rated.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_100k/sequences.txt*"

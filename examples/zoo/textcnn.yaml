@@ -1,4 +1,4 @@
-# textcnn on the TREC questions; a tenth of the training ones choose the epoch. README.md tells how to run it.
+# textcnn on the TREC questions; a tenth of the training ones choose the epoch.
 dataset:
   - name: train
     data_path: "{workspace}/trec/train.txt*"

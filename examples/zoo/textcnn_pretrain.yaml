@@ -1,4 +1,4 @@
-# textcnn_pretrain on the TREC questions, from the vectors of word2vec.yaml, which runs first. README.md tells how to run it.
+# textcnn_pretrain on the TREC questions, from the vectors of word2vec.yaml, which runs first.
 dataset:
   - name: train
     data_path: "{workspace}/trec/train.txt*"

@@ -1,4 +1,4 @@
-# two_tower on MovieLens 1M in the split of BARS; one item of each training user chooses the epoch. README.md tells how to run it.
+# two_tower on MovieLens 1M in the split of BARS; one item of each training user chooses the epoch.
 dataset:
   - name: train
     data_path: "{workspace}/movielens_1m/train.txt*"

@@ -1,4 +1,4 @@
-# word2vec on a sample of Wikipedia, scored on WordSim-353. README.md tells how to run it.
+# word2vec on a sample of Wikipedia, scored on WordSim-353.
 dataset:
   - name: train
     data_path: "{workspace}/wiki_small/corpus.txt*"

@@ -1,4 +1,4 @@
-# xdeepfm on Frappe. README.md tells how to run it.
+# xdeepfm on Frappe.
 dataset:
   - {name: train, data_path: "{workspace}/frappe/frappe.train.libfm*", batch_size: 2048, cache: true, shuffle_buffer: 300000}
   - {name: valid, data_path: "{workspace}/frappe/frappe.validation.libfm*", batch_size: 2048, cache: true}

@@ -8,26 +8,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 from planted import CASES, planted_job
+from rigs import RULE, Rig, steps
 
 import slotrec
-from slotrec.api.models import model_chooser
 from slotrec.checkpoint import Checkpoint, Shelf
 from slotrec.cluster.server import TableServer, Terms
 from slotrec.cluster.sharded import open_sharded
 from slotrec.cluster.strategies import Remote, Sync, dense_spans
 from slotrec.cluster.wire import Link, Listener
-from slotrec.config import load_job
 from slotrec.core import Batch, Ragged
 from slotrec.metrics.ranking import NO_SCORE
 from slotrec.models.catalog import BUILT_IN
-from slotrec.paddlerec.weights import paddle_weights
-from slotrec.tables import Rule
-from slotrec.training import plan_job
 from slotrec.training.blueprint import Blueprint
 from slotrec.training.compute import Compute
 from slotrec.training.exchange import Exchange
 from slotrec.training.network import Network
-from slotrec.training.step import Stepper
 
 VARIANTS = [
     ("pnn", {"use_inner_product": False}),
@@ -42,6 +37,7 @@ VARIANTS = [
     ("wide_deep", {"wide_slots": "tags price", "deep_slots": "user item"}),
     ("finalmlp", {"first_gate_slots": "user"}),
     ("din", {"act": "dice"}),
+    ("dien", {"act": "relu"}),
     ("bst", {"n_encoder_layers": 2}),
     ("ncf", {"mode": "ncf_neumf"}),
     ("sasrec", {"num_blocks": 2, "n_head": 2, "loss": "logistic", "negatives": "uniform"}),
@@ -55,32 +51,6 @@ VARIANTS = [
 ]
 SHAPES = [*((name, {}) for name in BUILT_IN), *VARIANTS]
 each_shape = pytest.mark.parametrize(("model", "options"), SHAPES, ids=[" ".join([n, *own]) for n, own in SHAPES])
-RULE = Rule(kind="sgd", learning_rate=0.05)
-
-
-class Rig:
-    """A model's planned job: its blueprint, four batches to train on, and 300 rows to score."""
-
-    def __init__(self, model, options, batch_size=64):
-        job = load_job(planted_job(model, 4 * batch_size, **options), {"dataset.train.batch_size": batch_size})
-        (train,), (test,) = plan_job(job, model_chooser(job), importer=paddle_weights)
-        self.blueprint, self.batches = train.blueprint, [batch for batch, _ in train.source.read()]
-        self.rows = Batch.concat([batch for batch, _ in test.source.read()])
-
-    def network(self, *more):
-        return Network(self.blueprint, (RULE, RULE), 0, "cpu", None, *more)
-
-    def trained(self, exchange=None, compute=None):
-        exchange = exchange or Exchange(self.network(), True)
-        steps(exchange, self.batches, compute)
-        return exchange.network
-
-
-def steps(exchange, batches, compute=None):
-    stepper = Stepper(exchange.network, compute or Compute(), exchange.training, False, exchange)
-    items = ((stepper.prepare(batch, (0, 0, number)), None) for number, batch in enumerate(batches))
-    with stepper.running():
-        return [stepper.step(step)[1] for step, _ in exchange.feed(items)]
 
 
 def scores(exchange, batches):
@@ -180,7 +150,8 @@ def test_sharded_tables_give_the_same_scores(model):
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_two_threads_and_bfloat16_train_much_as_one_does(model):
     rig = Rig(model, {}, batch_size=256)
-    rig.batches, rows = rig.batches[:2], [rig.rows.take(np.arange(50))]
+    slots, rows = len(rig.rows.schema.sparse), [rig.rows.take(np.arange(50))]
+    rig.batches = [each.take(np.diff(each.ids.offsets[::slots]).argsort()) for each in rig.batches[:2]]  # unlike halves
     plain, threads, coarse = (
         scores(rig.trained(compute=compute), rows)[:, 0]
         for compute in (Compute(), Compute(threads=2), Compute(precision="bf16"))

@@ -114,6 +114,11 @@ def test_negatives_are_items_that_the_user_never_had_and_change_with_the_epoch()
     assert sorted(row["item"][0] for row in first if row["label"] == [1]) == [11, 12, 13, 14, 15, 21, 22, 31]
 
 
+def test_trainings_negatives_do_not_tell_which_items_are_held_out():
+    found = rows(SESSIONS, sessions={"user": True, "negatives": 50, "history": 0, "part": "train"})
+    assert {item for _, (item,), (label,) in found if not label} == {14, 15, 21, 22, 31}
+
+
 def test_a_user_who_has_had_nearly_everything_still_gets_negatives():
     text = f"1 {' '.join(map(str, range(500)))}\n2 500\n"
     found = rows(text, sessions={"user": True, "negatives": 5, "part": "test", "history": 0, "span": [0, 0.5]})

@@ -59,7 +59,9 @@ def job(model="gru4rec", log=None, runner=None, **options):
     ("model", "log"), [("gru4rec", {"stride": 50}), ("sasrec", {"stride": 2}), ("tdm", {"history": 1})]
 )
 def test_the_next_item_comes_first_and_none_that_was_seen(model, log):
-    passes = slotrec.run(job(model, log, recall_k=1, sparse_feature_dim=16))
+    passes = slotrec.run(
+        job(model, log, recall_k=1, **{"node_emb_size" if model == "tdm" else "sparse_feature_dim": 16})
+    )
     assert passes[-1].metrics["hr@1"] > 0.85 and list(passes[0].metrics) == ["loss"]
     top = slotrec.load("ck").recommend("log.csv", top=20).to_pylist()
     assert len(top) == 150 * (13 - 6) and [row["rank"] for row in top[:7]] == list(range(1, 8))
@@ -164,6 +166,7 @@ def test_fine_tuning_adds_new_items_to_the_old():
     ]
     slotrec.run("job.yaml", ["mode=train", *more])
     assert set(slotrec.load("more").recommend("log.csv", top=99)["item"].to_pylist()) == {*FILMS, "x", "y", "z"}
+    assert slotrec.load("more")._scorer.blueprint.vocabulary.counts.sum() == 20 * 3 + len(FILMS)
     slotrec.run(job("tdm"), ["mode=train"])
     with refused(slotrec.DataError, "no leaf for 3 items"):
         slotrec.run("job.yaml", ["mode=train", *more])
@@ -190,6 +193,11 @@ def test_a_cluster_trains_and_searches_as_one_process_does():
         ("sasrec", {"negatives": 1}, {}, slotrec.ConfigError, "every row is a positive"),
         ("sasrec", {"history": 0}, {}, slotrec.ConfigError, "history_slot"),
         ("gnn", {"stride": 2}, {}, slotrec.DataError, "remove the dataset's stride"),
+        ("two_tower", {}, {"history_slot": "histroy"}, slotrec.ConfigError, 'Did you mean "history"'),
+        ("youtube_dnn", {}, {"history_slot": "histroy"}, slotrec.ConfigError, "history_slot"),
+        ("tdm", {}, {"history_slot": "histroy"}, slotrec.ConfigError, "history_slot"),
+        ("sasrec", {"part": "all", "earlier_path": "log.csv"}, {}, slotrec.DataError, "without earlier_path"),
+        ("din", {"negatives": 1}, {"use_batchnorm": True}, slotrec.ConfigError, "Remove use_batchnorm"),
         ("gnn", {}, {"loss": "bpr", "negatives": "all"}, slotrec.ConfigError, "uniform or popularity"),
         ("tdm", {}, {"tree_travel_path": "none.npy"}, slotrec.DataError, "none.npy: the tree cannot be read"),
         ("esmm", {"negatives": 1}, {}, slotrec.ConfigError, "two yes-or-no labels"),
@@ -199,6 +207,24 @@ def test_a_cluster_trains_and_searches_as_one_process_does():
 def test_a_model_that_does_not_fit_its_data_says_what_to_change(model, log, options, kind, phrase):
     with refused(kind, phrase):
         slotrec.run(job(model, log, **options))
+
+
+def test_rows_whose_history_holds_their_targets_are_not_scored_on_those():
+    with refused(slotrec.ConfigError, "has a stride", "part: test"):
+        slotrec.run(job("gru4rec", {"stride": 3}), ["phase.test.dataset_name=train"])
+    write("train.txt", "history:1 history:2 history:3 item:2 item:3 item:4\n" * 64)
+    write("last.txt", "history:1 history:2 history:3 item:4\n")
+    config = yaml.safe_load(job(recall_k=1).read_text())
+    config["dataset"] = [
+        {"name": name, "data_path": "train.txt", "sparse_slots": "history item"} for name in ("train", "test")
+    ]
+    whole, last = (slotrec.run(config, [f"dataset.test.data_path={name}.txt"])[-1] for name in ("train", "last"))
+    assert whole.metrics == pytest.approx(last.metrics, abs=1e-4)
+
+
+def test_a_key_that_the_model_lacks_is_reported(caplog):
+    slotrec.run(job("ncf", {"negatives": 1}, {"epochs": 1}, sparse_feature_dim=4))
+    assert "sparse_feature_dim" in caplog.text
 
 
 def test_rows_without_labels_get_predictions_and_no_metrics(caplog):

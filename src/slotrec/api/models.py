@@ -17,7 +17,7 @@ from slotrec.core.zoo import built_in_name
 from slotrec.models.catalog import BUILT_IN, load_model_file
 from slotrec.paddlerec.fingerprints import is_paddle_code
 from slotrec.paddlerec.models import changed_file, stock_model
-from slotrec.paddlerec.zoo import namesake
+from slotrec.paddlerec.zoo import SIZE_KEYS, namesake
 from slotrec.training import ModelChoice
 from slotrec.training.feeds import files_of
 
@@ -43,7 +43,8 @@ def model_chooser(job: Job) -> Callable[[Phase], ModelChoice]:
 def _choose(job: Job, phase: Phase) -> ModelChoice:
     key, name = ("phase", phase.name, "model"), phase.model.strip().lower()
     if built_in := built_in_name(name):
-        return ModelChoice(built_in, BUILT_IN[built_in])
+        idle = ("sparse_feature_dim",) * (built_in == "logistic_regression")  # so that it can stand in for any other
+        return ModelChoice(built_in, BUILT_IN[built_in], idle=idle)
     if not name.endswith(".py"):
         problem = f"{quote(phase.model)} is neither a built-in model nor a .py file."
         raise job.places.error(key, f"{problem}\n{suggest(Path(name).name, BUILT_IN)}")
@@ -96,6 +97,5 @@ def stored_model(checkpoint: Checkpoint, file: str | os.PathLike[str] | None) ->
 
 def _own(path: Path) -> ModelChoice:
     model = load_model_file(path)
-    return ModelChoice(
-        model.__name__, model, code=hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
-    )
+    code = hashlib.sha256(b"\n".join(path.read_bytes().splitlines())).hexdigest()
+    return ModelChoice(model.__name__, model, code=code, idle=SIZE_KEYS)

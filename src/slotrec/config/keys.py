@@ -52,11 +52,7 @@ _READER_KEYS = {"word_count_dict_path", "word_id_dict_path", "word_ngrams_path"}
 # What PaddleRec configs state and slotrec finds out by itself.
 _IMPLIED_KEYS = (
     "sparse_feature_number", "sparse_inputs_slots", "dense_input_dim", "is_sparse", "distributed_embedding",
-    "sparse_feature_dim", "use_DataLoader", "feature_size", "gate_num", "tower_nums", "task_num", "d_model",
-    "item_count", "cat_count", "position_count", "user_count", "num_users", "num_items", "user_vocab", "item_vocab",
-    "vocab_size", "vocab_text_size", "vocab_tag_size", "dict_dim", "class_dim", "output_size", "trigram_d",
-    "watch_vec_size", "search_vec_size", "other_feat_size", "item_len", "cat_feat_num", "input_emb_size", "node_nums",
-    "leaf_node_nums", "max_layers", "layer_node_num_list", "tree", "emb_path", "corpus_size",
+    "use_DataLoader",
 )  # fmt: skip
 
 

@@ -7,7 +7,8 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
-from slotrec.core import Choices, ConfigError, Schema, Vocabulary
+from slotrec.core import Batch, Choices, ConfigError, DataError, Schema, Vocabulary
+from slotrec.core.wording import quote
 from slotrec.metrics import Metric
 from slotrec.metrics.ranking import TopMetrics
 from slotrec.models.base import Labels, Model, Outputs
@@ -59,6 +60,13 @@ class Chooser(Model):
         self.vocabulary = vocabulary
         self.register_buffer("item_ids", torch.from_numpy(vocabulary.ids), persistent=False)
 
+    def require_one_item(self, batch: Batch) -> None:
+        if (most := batch.slot(self.item_slot).lengths.max()) > 1:
+            raise DataError(
+                f"the model trains on one item a row, and slot {quote(self.item_slot)} has {most}.\n"
+                "Give each its own row: remove the dataset's stride or earlier_path."
+            )
+
     def loss(self, outputs: Outputs, inputs: Inputs) -> Tensor:
         return weighted_mean(outputs["losses"], inputs)
 
@@ -71,12 +79,19 @@ class Chooser(Model):
             return self.item_ids[:0], self.item_ids[:0]
         ids = inputs.ids(SEEN)
         places = places_in(self.item_ids, ids)
-        rows, columns = (
-            ((places >= 0) & (torch.arange(ids.shape[1], device=ids.device) < inputs.lengths(SEEN)[:, None]))
-            .nonzero()
-            .T
-        )
+        rows, columns = ((places >= 0) & present(inputs, SEEN, ids)).nonzero().T
         return rows, places[rows, columns]
+
+
+def history_of(slot: str, schema: Schema) -> tuple[str, ...]:
+    """The history's slot, for a model that can do without one unless it is named."""
+    require(schema.sparse, [slot] * (slot != "history"), "hyper_parameters.history_slot")
+    return (slot,) if slot in schema.sparse else ()
+
+
+def present(inputs: Inputs, slot: str, ids: Tensor) -> Tensor:
+    """Which of the slot's `ids` are no padding."""
+    return torch.arange(ids.shape[1], device=ids.device) < inputs.lengths(slot)[:, None]
 
 
 def places_in(ordered: Tensor, ids: Tensor) -> Tensor:

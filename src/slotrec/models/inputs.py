@@ -79,9 +79,9 @@ class Inputs:
         return self._lookup(table, ids, slot)
 
     def ids(self, slot: str) -> Tensor:
-        """[batch, longest]: a sparse slot's ids themselves, as int64, with 0 past a row's end."""
-        found = self._batch.slot(slot).take(np.arange(self._rows.start, self._rows.stop))
-        padded = np.zeros((len(found), found.lengths.max(initial=1)), np.int64)
+        """[batch, length], as long as `sequence`: a sparse slot's ids themselves, as int64, with 0 past a row's end."""
+        found = (every := self._batch.slot(slot)).take(np.arange(self._rows.start, self._rows.stop))
+        padded = np.zeros((len(found), every.lengths.max(initial=1)), np.int64)
         padded[np.arange(padded.shape[1]) < found.lengths[:, None]] = found.values
         return self._tensor(padded)
 
@@ -90,6 +90,10 @@ class Inputs:
         slots, offsets = len(self.schema.sparse), self._batch.ids.offsets
         bags = np.arange(self._rows.start, self._rows.stop) * slots + self._batch.slot_number(slot)
         return self._tensor(offsets[bags + 1] - offsets[bags])
+
+    def mean_length(self, slot: str) -> float:
+        """Over the whole batch, however threads share it."""
+        return float(self._batch.slot(slot).lengths.mean())
 
     def dense_slot(self, name: str) -> Tensor:
         """[batch, *shape]"""

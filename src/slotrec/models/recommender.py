@@ -8,11 +8,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from slotrec.core import Batch, ConfigError, DataError, Ragged, Schema, Vocabulary
-from slotrec.core.wording import quote
+from slotrec.core import Batch, ConfigError, Ragged, Schema, Vocabulary
 from slotrec.metrics.ranking import NO_SCORE
 from slotrec.models.base import Outputs, RetrievalModel
-from slotrec.models.chooser import SEEN, Chooser, TopOptions, places_in
+from slotrec.models.chooser import SEEN, Chooser, TopOptions, places_in, present
 from slotrec.models.inputs import Inputs
 from slotrec.models.losses import Loss, pairwise_loss, shared_softmax_loss
 from slotrec.models.options import AnyCase, Size, Strength
@@ -68,13 +67,10 @@ class Recommender(Chooser, RetrievalModel):
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """In scoring every item is a candidate. A row's picks are places among the candidates."""
         targets, vocabulary = batch.slot(self.item_slot), self.vocabulary
-        if training and not self.several and targets.lengths.max() > 1:
-            raise DataError(
-                f"the model trains on one item a row, and slot {quote(self.item_slot)} has {targets.lengths.max()}.\n"
-                "Give each its own row: remove the dataset's stride or earlier_path."
-            )
+        if training and not self.several:
+            self.require_one_item(batch)
         known = (places := vocabulary.places(targets.values))[places >= 0]
-        if training and GIVEN in batch.schema.sparse and not self.choices.attributes:
+        if training and GIVEN in batch.schema.sparse:
             ids, picks = np.unique(
                 np.append((given := batch.slot(GIVEN)).values, vocabulary.ids[0]), return_inverse=True
             )
@@ -129,21 +125,22 @@ class Recommender(Chooser, RetrievalModel):
         queries, targets = self.queries_for(inputs, rows, places, item), inputs.ids(self.item_slot)[rows, places]
         items, positive = self.encode_item(candidates), (queries * item).sum(1)
         losses = self._losses(inputs, candidates, items, rows, queries, positive, targets)
-        return losses * (len(inputs) / max(len(rows), 1))
+        return losses / (inputs.mean_length(self.item_slot) or 1.0)
 
     def _losses(
         self, inputs: Inputs, candidates: Inputs, items: Tensor, rows: Tensor, queries: Tensor, positive: Tensor,
         targets: Tensor,
     ) -> Tensor:  # fmt: skip
         """[batch]: the sum over each row's targets. From `rows` on, the arguments have an entry for each target."""
-        own = places_in(ids := candidates.ids(self.item_slot)[:, 0].contiguous(), targets)
+        ids = candidates.ids(self.item_slot)[:, 0].contiguous()
         if self._shares:
             draws = int(inputs.ids(_DRAWS)[0, 0]) if self.training else 0
             theirs, ours = (self._sampler.correction(places_in(self.item_ids, each), draws) for each in (ids, targets))
-            losses = shared_softmax_loss(queries, positive + ours, items, theirs, own)
+            losses = shared_softmax_loss(queries, positive + ours, items, theirs, places_in(ids, targets))
         else:
-            picks, lengths = inputs.ids(_PICKS)[rows], inputs.lengths(_PICKS)[rows]
-            valid = (picks != own[:, None]) & (torch.arange(picks.shape[1], device=picks.device) < lengths[:, None])
-            negatives = (nn.functional.embedding(picks, items) * queries[:, None]).sum(2)
+            picks, had = inputs.ids(_PICKS), inputs.ids(self.item_slot)
+            is_own = (ids[picks][:, :, None] == had[:, None]) & present(inputs, self.item_slot, had)[:, None]
+            valid = (present(inputs, _PICKS, picks) & ~is_own.any(2))[rows]
+            negatives = (nn.functional.embedding(picks[rows], items) * queries[:, None]).sum(2)
             losses = pairwise_loss(self._options.loss, positive, negatives, valid, self._options.margin)
         return losses.new_zeros(len(inputs)).index_add(0, rows, losses)

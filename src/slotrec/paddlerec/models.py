@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from slotrec.models.catalog import BUILT_IN
 from slotrec.paddlerec.fingerprints import STOCK, fingerprint
-from slotrec.paddlerec.zoo import NEWER, defaults_of, idle_keys, namesake, sums_its_loss
+from slotrec.paddlerec.zoo import NEWER, SIZE_KEYS, defaults_of, idle_keys, namesake, sums_its_loss
 from slotrec.training import ModelChoice
 
 
@@ -13,7 +13,9 @@ def stock_model(path: Path, options: dict[str, Any]) -> ModelChoice | None:
     if (name := namesake(path)) is None or name not in BUILT_IN:
         return None
     reduction: Literal["mean", "sum"] = "sum" if sums_its_loss(name, path) else "mean"
-    return ModelChoice(name, BUILT_IN[name], defaults_of(name, path, options), reduction, idle=idle_keys(name))
+    return ModelChoice(
+        name, BUILT_IN[name], defaults_of(name, path, options), reduction, idle=(*idle_keys(name), *SIZE_KEYS)
+    )
 
 
 def changed_file(path: Path, name: str) -> Path | None:

@@ -19,15 +19,22 @@ _SUMMED = (
     "bst", "look-alike", "fasttext", "dssm",
 )  # fmt: skip
 _TEXTCNN = {"cnn_dim": 128, "cnn_filter_size1": 1, "cnn_filter_size2": 2, "cnn_filter_size3": 3, "hid_dim": 96}
-_HISTORY = {"history_slots": ("history", "history_category"), "item_slots": ("item", "category")}
+_WIDTHS = {"item_emb_size": 64, "cat_emb_size": 64}
+_HISTORY = {
+    "history_slots": ("history", "history_category"), "item_slots": ("item", "category"), "act": "sigmoid", **_WIDTHS
+}  # fmt: skip
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "deep_crossing": {"residual_unit_num": 1, "residual_w_dim": 32},
+    "pnn": {"deep_input_size": 50},
+    "autoint": {"n_interacting_layers": 1},
+    "fgcnn": {"filters": (38, 40, 42, 44), "new_filters": (3,) * 4, "pooling_size": (2,) * 4, "filter_size": 9},
     "fibinet": {"fc_sizes": (400, 400, 400)},
     "flen": {"fc_sizes": (64, 32)},
     "din": {**_HISTORY, "fc_sizes": (80, 40)},
     "dien": {**_HISTORY, "fc_sizes": (80, 40), "negative_slots": ("negatives", "negative_categories")},
     "bst": {
         "history_slots": ("history", "cate"), "item_slots": ("target", "target_cate"),
-        "position_slots": ("position", "target_position"),
+        "position_slots": ("position", "target_position"), "position_emb_size": 64, "d_inner_hid": 512, **_WIDTHS,
     },
     "gru4rec": {"negatives": "all", "init_std": 0.023},
     "gnn": {"negatives": "all", "recall_k": 20},
@@ -40,8 +47,20 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 _OLDER_DEFAULTS: dict[str, dict[str, Any]] = {
     "dcn": {"share_ids": False},
-    "wide_deep": {"wide_slots": "wide_input", "deep_slots": "deep_input"},
-}
+    "wide_deep": {
+        "wide_slots": "wide_input", "deep_slots": "deep_input", "hidden1_units": 75, "hidden2_units": 50,
+        "hidden3_units": 25,
+    },
+    **{name: {"reg": 1e-4} for name in ("logistic_regression", "fm", "ffm", "fnn", "nfm", "afm", "deepfm")},
+}  # fmt: skip
+# Sizes that the originals must be told, and that follow here from the data.
+SIZE_KEYS = (
+    "sparse_feature_dim", "feature_size", "gate_num", "tower_nums", "task_num", "d_model", "item_count", "cat_count",
+    "position_count", "user_count", "num_users", "num_items", "user_vocab", "item_vocab", "vocab_size",
+    "vocab_text_size", "vocab_tag_size", "dict_dim", "class_dim", "output_size", "trigram_d", "watch_vec_size",
+    "search_vec_size", "other_feat_size", "item_len", "cat_feat_num", "input_emb_size", "node_nums", "leaf_node_nums",
+    "max_layers", "layer_node_num_list", "tree", "emb_path", "corpus_size",
+)  # fmt: skip
 _IDLE_KEYS = {
     "deep_crossing": ("reg",), "pnn": ("reg",), "dcn": ("clip_by_norm",), "dcn_v2": ("clip_by_norm",),
     "bst": ("postprocess_cmd", "relu_dropout"), "look-alike": ("seeds_num",), "dssm": ("slice_end",),

@@ -4,39 +4,33 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from slotrec.checkpoint import Checkpoint, RemoteShelf, Shelf
-from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
-from slotrec.core import Batch, CheckpointError, ConfigError, Vocabulary
-from slotrec.core.remote import AnyPath, RemotePath, as_path
+from slotrec.checkpoint import RemoteShelf, Shelf
+from slotrec.config import Dataset, Job, Phase, Runner, model_options, report_unread_hyper_parameters
+from slotrec.core import Batch, ConfigError
+from slotrec.core.remote import RemotePath, as_path
 from slotrec.core.wording import listing, printable, quote, suggest
 from slotrec.core.zoo import MANY_LABELS
 from slotrec.data import Holdout, Source
 from slotrec.models import Model
 from slotrec.models.chooser import Chooser
 from slotrec.tables import group_tables
-from slotrec.training.blueprint import Blueprint, ModelChoice, differences, transform_of, vocabulary_of
+from slotrec.training.blueprint import Blueprint, ModelChoice, differences
 from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
-from slotrec.training.feeds import Feed, Feeds
+from slotrec.training.feeds import Feeds
+from slotrec.training.fitted import held_share, transform_for, vocabulary_for
 from slotrec.training.origins import Importer, find_origin
 from slotrec.training.plateau import usual_goal
 from slotrec.training.scores import Scores
-from slotrec.training.task import Task, open_checkpoints
-from slotrec.training.vocabularies import count_items
+from slotrec.training.task import Task
 from slotrec.training.weights import Tuning
 
-if TYPE_CHECKING:
-    from slotrec.features import Transform
-
 log = logging.getLogger("slotrec")
-
-T = TypeVar("T")
 
 
 def plan_job(
@@ -85,7 +79,9 @@ def _plan(
     if runner.trains or trained is None:
         options = model_options(job, choice.model.Config, choice.defaults)
         transform = (
-            _transform(job, runner, feed, choice, shelf if resumes else origin, trained) if dataset.features else None
+            transform_for(job, runner, feed, choice, shelf if resumes else origin, trained)
+            if dataset.features
+            else None
         )
         schema = transform.schema if transform else declared_schema(job, dataset, choice.model.labels)
         blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform, log=dataset.log)
@@ -105,63 +101,20 @@ def _plan(
                 "%s: %s is meant to start from %s, and starts from random weights. Set init_pretraining_model_path."
             )
             log.warning(warning, job.places.of("runner", runner.name), choice.name, model.starts_from)
-    validation, share = None, _held_share(runner)
+    validation, share = None, held_share(runner)
     if runner.trains and runner.validation:
         held = feeds[runner.validation.dataset_name or dataset.name]
+        _refuse_stride(job, held.dataset)
         validation = open_source(job, held, blueprint, model, Holdout(share, True) if share else None, True)
         _check_watched_metric(job, runner, Scores(model, validation.layout.scoring))
+    if not runner.trains:
+        _refuse_stride(job, dataset)
     source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None, runner.trains)
     if isinstance(model, Chooser) and not blueprint.vocabulary:
-        vocabulary = _vocabulary(job, runner, source, model, shelf if resumes else origin, trained)
+        vocabulary = vocabulary_for(job, runner, source, model, shelf if resumes else origin, trained)
         model = (blueprint := dataclasses.replace(blueprint, vocabulary=vocabulary)).build(job.config.seed)
     tuning = Tuning.plan(job, runner, model, partial(_first_batch, source, model)) if runner.trains else Tuning()
     return Task(runner, phase, blueprint, source, validation, shelf, origin, resumes, started, tuning)
-
-
-def _held_share(runner: Runner) -> float | None:
-    return runner.validation.holdout if runner.trains and runner.validation else None
-
-
-def _transform(
-    job: Job, runner: Runner, feed: Feed, choice: ModelChoice, start: object, trained: Blueprint | None
-) -> "Transform":
-    """A run that resumes keeps its own. One that starts from other weights keeps what it can of theirs."""
-    from slotrec.training.tabular import fitted, recipe_of
-
-    recipe, earlier = recipe_of(job, feed.dataset, choice.model.labels), trained.transform if trained else None
-    if isinstance(start, Shelf):
-        if (own := _latest(start, transform_of)) and own.recipe.to_json() == recipe.to_json():
-            return own
-    elif trained is None and isinstance(start, AnyPath):
-        earlier = transform_of(open_checkpoints(start)[-1])
-    return fitted(job, feed, recipe, _held_share(runner), earlier)
-
-
-def _vocabulary(
-    job: Job, runner: Runner, source: Source, model: Chooser, start: object, trained: Blueprint | None
-) -> Vocabulary:
-    """A run that resumes keeps its own. One that goes on from a whole model adds to that model's."""
-    if runner.periods or not runner.trains:
-        key, problem = (
-            (
-                "periods",
-                "its items are counted once, so later periods' could never be chosen. Fine-tune on each instead.",
-            )
-            if runner.periods
-            else ("init_model_path", "Paddle's weights do not tell what its items are. Fine-tune from them first.")
-        )
-        raise job.places.error(("runner", runner.name, key), f"the model chooses among items, and {problem}")
-    if isinstance(start, Shelf) and (own := _latest(start, vocabulary_of)):
-        return own
-    earlier = trained.vocabulary if trained and runner.init_model_path else None
-    return count_items(source, model.choices, job.config.seed, earlier)
-
-
-def _latest(shelf: Shelf, part: Callable[[Checkpoint], T]) -> T | None:
-    for path in reversed(shelf.contents()):
-        with suppress(CheckpointError):  # resuming will tell
-            return part(Checkpoint.open(path))
-    return None
 
 
 def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
@@ -170,6 +123,14 @@ def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Mo
     if unread and blueprint.choice.code is None:
         place = job.places.of("dataset", phase.dataset_name)
         log.info("%s: model %s does not read %s.", place, quote(blueprint.choice.name), listing(unread))
+
+
+def _refuse_stride(job: Job, dataset: Dataset) -> None:
+    if (keys := dataset.interactions or dataset.sessions) and keys.stride > 1 and keys.part in ("all", "train"):
+        problem = (
+            f"dataset {quote(dataset.name)} has a stride, which is for training: a row's history holds its targets."
+        )
+        raise job.places.error(("dataset", dataset.name), f"{problem}\nScore a dataset with part: valid or part: test.")
 
 
 def _check_tasks(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:

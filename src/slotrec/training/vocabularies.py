@@ -49,7 +49,7 @@ class _Counted:
 
 
 def count_items(source: Source, choices: Choices, seed: int, earlier: Vocabulary | None = None) -> Vocabulary:
-    """With those of an `earlier` vocabulary, whose tree is kept."""
+    """With those of an `earlier` vocabulary, whose tree is kept. One that the rows lack counts once."""
     started, parts, waiting = time.perf_counter(), list[_Counted](), 0
     with closing(iter(source.quietly().read(Order(seed=seed), threads=usable_cores()))) as batches:
         for batch, _ in batches:
@@ -57,13 +57,14 @@ def count_items(source: Source, choices: Choices, seed: int, earlier: Vocabulary
             if (waiting := waiting + len(parts[-1].items)) > max(len(parts[0].items), _LEAST_MERGED):
                 parts, waiting = [_Counted.merged(parts, choices.slot)], 0
     if earlier and earlier.items.schema == parts[0].items.schema:
-        parts.append(_Counted(earlier.items, earlier.counts, np.zeros((len(earlier), parts[0].profiles.shape[1]), "f")))
+        profiles = np.zeros((len(earlier), parts[0].profiles.shape[1]), np.float32)
+        parts.append(_Counted(earlier.items, np.zeros_like(earlier.counts), profiles))
     if len((found := _Counted.merged(parts, choices.slot)).items) < 2:
         problem = f"dataset {quote(source.name)} has {count(len(found.items), 'item')} in slot {quote(choices.slot)}."
         raise DataError(f"{problem}\nThe model chooses among them, so give it rows with at least two.")
     ids = found.items.slot(choices.slot).firsts()
     names = {**(earlier.names if earlier else {}), **names_of(source, choices.slot, ids)}
-    vocabulary = Vocabulary(ids, found.counts, found.items, names)
+    vocabulary = Vocabulary(ids, np.maximum(found.counts, 1), found.items, names)
     if choices.branches:
         vocabulary = _with_tree(vocabulary, choices, found.profiles, earlier)
     seconds = time.perf_counter() - started

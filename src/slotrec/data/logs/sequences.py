@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,14 @@ from slotrec.core.wording import count, quote
 from slotrec.data.files import DataFile
 from slotrec.data.logs.base import QUERIES_AT_ONCE, samples_of
 from slotrec.data.logs.events import Events, parts_of, read_events
+from slotrec.data.logs.negatives import Unhad
 from slotrec.data.samples import Converter, Outputs, Samples, Seed
 from slotrec.data.source import BAD_LINES_SHOWN
 from slotrec.features.cells import Ids
 
 log = logging.getLogger("slotrec")
 
-_ROWS_A_BLOCK, _REDRAWS = 8192, 32
+_ROWS_A_BLOCK = 8192
 _ENDS = {"all": (None, 0), "train": (None, 2), "valid": (2, 1), "test": (1, 0)}  # counted back from a user's last
 
 
@@ -35,13 +35,7 @@ class Targets:
     starts: Ids
     stops: Ids
     known: Ids
-
-    @cached_property
-    def catalogue(self) -> tuple[Ids, Ids, Ids]:
-        """The distinct items, their counts, and the sorted keys of the pairs of a user and an item."""
-        bags = self.events.items
-        ids, places, counts = np.unique(bags.values, return_inverse=True, return_counts=True)
-        return ids, counts, np.unique(np.repeat(np.arange(len(bags)), bags.lengths) * ids.size + places)
+    unhad: Unhad | None = None
 
 
 class SequenceRows(Converter):
@@ -112,7 +106,9 @@ class SequenceRows(Converter):
         users = np.repeat(np.arange(least, most), rows)
         stops = high[users] - (np.repeat(rows.cumsum(), rows) - 1 - np.arange(users.size)) * width
         starts = np.maximum(stops - width, low[users])
-        targets = Targets(events, users, starts, stops, low[users] if keys.earlier_path else stops - 1)
+        told = events.items.runs(begins, ends if self._scored else np.maximum(high, begins))
+        unhad = Unhad(self.name, np.unique(events.items.values), told, keys) if keys.negatives else None
+        targets = Targets(events, users, starts, stops, low[users] if keys.earlier_path else stops - 1, unhad)
         self._tell(targets, int((rows == 0).sum()), rows.size)
         return targets
 
@@ -143,10 +139,9 @@ class SequenceRows(Converter):
     def _rows(self, targets: Targets, rows: Ids, generator: np.random.Generator) -> dict[str, Any]:
         each, ratings = 1 + self._keys.negatives, targets.events.ratings
         slots = self._slots(targets, np.repeat(rows, each), "seen" in self.outputs)
-        if self._keys.negatives:
-            items = np.column_stack(
-                [targets.events.items.values[targets.starts[rows]], self._negatives(targets, rows, generator)]
-            )
+        if targets.unhad:
+            own = targets.events.items.values[targets.starts[rows]]
+            items = np.column_stack([own, targets.unhad.draw(targets.users[rows], own, each - 1, generator)])
             return slots | {"item": items.ravel(), "label": np.tile(np.arange(each) == 0, rows.size).astype(np.int64)}
         if self._threshold is not None:
             places = targets.starts[rows, None] + np.arange(self._list or 1)
@@ -155,29 +150,6 @@ class SequenceRows(Converter):
             )
             slots |= {"label": liked.astype(np.int64), "labels": liked.astype(np.float32)}
         return slots
-
-    def _negatives(self, targets: Targets, rows: Ids, generator: np.random.Generator) -> Ids:
-        """[rows, negatives]: items that the user has nowhere in the log; with `repeats`, any but the row's own."""
-        (ids, counts, pairs), keys = targets.catalogue, self._keys
-        ends = np.cumsum(counts.astype(np.float64) ** keys.popularity_power)
-        users, own = (np.repeat(each[rows], keys.negatives) for each in (targets.users, targets.starts))
-        picks, again = np.empty(users.size, np.int64), np.arange(users.size)
-        for _ in range(_REDRAWS):
-            picks[again] = ends.searchsorted(generator.random(again.size) * ends[-1])
-            drawn = users[again] * ids.size + picks[again]
-            had = pairs.take(pairs.searchsorted(drawn), mode="clip") == drawn
-            again = again[ids[picks[again]] == targets.events.items.values[own[again]] if keys.repeats else had]
-        for place in again.tolist():  # of a user who has had nearly everything
-            had = pairs[slice(*pairs.searchsorted([users[place] * ids.size, (users[place] + 1) * ids.size]))] % ids.size
-            if not (
-                left := np.setdiff1d(
-                    np.arange(ids.size),
-                    ids.searchsorted(targets.events.items.values[own[place]]) if keys.repeats else had,
-                )
-            ).size:
-                raise DataError(f"{self.name}: a user has had every item, so none is a negative.\nSet repeats: true.")
-            picks[place] = generator.choice(left)
-        return ids[picks].reshape(rows.size, -1)
 
 
 def _after(earlier: Events, later: Events) -> Events:

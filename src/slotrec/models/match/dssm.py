@@ -3,7 +3,6 @@ from itertools import pairwise
 from typing import Annotated
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from slotrec.core import ConfigError, Schema, TableSpec
@@ -12,7 +11,7 @@ from slotrec.models.inputs import Inputs
 from slotrec.models.layers import ACTIVATIONS
 from slotrec.models.losses import Loss
 from slotrec.models.match.matcher import Matcher, MatchOptions
-from slotrec.models.options import Act, AnyCase, Sizes, Strength
+from slotrec.models.options import Act, AnyCase, Sizes, Strength, Temperature
 
 
 class DSSM(Matcher):
@@ -24,7 +23,7 @@ class DSSM(Matcher):
         init_std: Strength = 0.02
         fc_sizes: Sizes = (300, 300, 128)
         fc_acts: tuple[Act, ...] = ()
-        temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 0.1
+        temperature: Temperature = 0.1
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema, schema.inputs)

@@ -68,15 +68,15 @@ class Matcher(Model):
         return (query * doc).sum(1)
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
-        """Other rows, or -1 for one that has the same query or the same document."""
+        """Other rows, or -1 for one that has the same document, or the same query and no label of 0."""
         if self.optional and self.optional[0] in batch.schema.inputs:
             return batch
         rows = np.arange(len(batch))[:, None]
         picks = (rows + generator.integers(1, max(len(batch), 2), (len(batch), self._options.neg_num))) % len(batch)
-        for slots in (self.queries, self.docs):
-            marks = _marks(batch.take(rows[:, 0], slots))
-            picks = np.where(marks[picks] == marks[rows], -1, picks)
-        return batch.with_slot(_PICKS, Ragged.from_array(picks))
+        queries, docs = (_marks(batch.take(rows[:, 0], slots)) for slots in (self.queries, self.docs))
+        positive = (batch.labels > 0.5).all(1)
+        refused = (docs[picks] == docs[rows]) | ((queries[picks] == queries[rows]) & positive[picks])
+        return batch.with_slot(_PICKS, Ragged.from_array(np.where(refused, -1, picks)))
 
     def forward(self, inputs: Inputs) -> Outputs:
         query, doc = self.encode_query(inputs), self.encode_doc(inputs, self.docs)

@@ -5,31 +5,27 @@ from torch import Tensor
 
 from slotrec.core import Schema
 from slotrec.models.base import Axis
-from slotrec.models.fields import FieldOptions, Fields
 from slotrec.models.fused import Deep, FusedModel, Work, log_loss
 from slotrec.models.inputs import Inputs
+from slotrec.models.interactions import Embedded, EmbeddingOptions
 from slotrec.models.linear import Array
-from slotrec.models.options import DeepOptions, Size
+from slotrec.models.options import DeepOptions
 
 
-class DNN(FusedModel):
+class DNN(Embedded, FusedModel):
     """An MLP on the fields' embeddings and the dense values, with an output for each label."""
 
     @dataclass(frozen=True, kw_only=True)
-    class Config(FieldOptions, DeepOptions):
-        sparse_feature_dim: Size = 10
-
-    row_wise = True
+    class Config(EmbeddingOptions, DeepOptions):
+        pass
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema)
-        self.fields = Fields(config, schema)
-        self.tables = {"embedding": self.fields.table(config.sparse_feature_dim)}
         self.tasks = max(len(schema.labels), 1)
-        self.deep = config.mlp(self.fields.flat_width(config.sparse_feature_dim), self.tasks)
+        self.deep = config.mlp(self.width, self.tasks)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.deep(self.fields.flat(inputs.fields("embedding"), inputs)).squeeze(1)
+        return self.deep(self.flat(inputs)).squeeze(1)
 
     def axes(self) -> dict[str, Axis]:
         return self.fields.first_layer("deep", self.deep, self.tables["embedding"].dim)

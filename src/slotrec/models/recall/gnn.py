@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from slotrec.core import Schema
+from slotrec.models.history import FromHistory, HistoryOptions
 from slotrec.models.inputs import Inputs
 from slotrec.models.options import Few
-from slotrec.models.recall.history import FromHistory, HistoryOptions
 from slotrec.models.sequences import last_of, where_present
 
 

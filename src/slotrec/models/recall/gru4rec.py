@@ -4,7 +4,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from slotrec.core import Schema
-from slotrec.models.recall.history import HistoryOptions, Stepwise
+from slotrec.models.history import HistoryOptions, Stepwise
 from slotrec.models.sequences import Recurrent
 
 

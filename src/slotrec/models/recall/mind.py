@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from slotrec.core import Schema
 from slotrec.models.context import Context
+from slotrec.models.history import FromHistory, HistoryOptions
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import MLP
 from slotrec.models.options import Few, Size, Slots, Strength
-from slotrec.models.recall.history import FromHistory, HistoryOptions
 from slotrec.models.sequences import masked_softmax
 
 
@@ -49,10 +49,14 @@ class MIND(FromHistory):
         context = (part[:, None].expand(-1, capsules.shape[1], -1) for part in self.context.parts(inputs))
         return self.deep(torch.cat([capsules, *context], dim=2).flatten(0, 1)).unflatten(0, (-1, capsules.shape[1]))
 
+    def used(self, mask: Tensor) -> Tensor:
+        """[batch, interests, 1]: a history of n items has at most log2(n) interests."""
+        numbers = torch.arange(1, self.first_logits.shape[1] + 1, device=mask.device)
+        return (2.0**numbers <= mask.sum(1, keepdim=True).clamp(min=2))[:, :, None]
+
     def route(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        """A history of n items has at most log2(n) interests. The other places repeat the first."""
-        lengths, (most, interests) = mask.sum(1, keepdim=True), self.first_logits.shape
-        used = (torch.arange(1, interests + 1, device=mask.device) <= lengths.clamp(min=2).log2())[:, :, None]
+        """The places that are not `used` repeat the first interest."""
+        lengths, most, used = mask.sum(1, keepdim=True), self.first_logits.shape[0], self.used(mask)
         logits, mapped = self.first_logits[(lengths - mask.cumsum(1)) % most].mT, self.bilinear(vectors)
         for _ in range(self.steps - 1):
             capsules = squash(masked_softmax(logits, used, 1) @ mapped.detach())
@@ -63,4 +67,5 @@ class MIND(FromHistory):
     def queries_for(self, inputs: Inputs, rows: Tensor, places: Tensor, items: Tensor) -> Tensor:
         """Label-aware attention."""
         interests = self.encode_query(inputs).index_select(0, rows)
-        return ((self.power * (interests * items[:, None]).sum(2, keepdim=True)).softmax(1) * interests).sum(1)
+        scores = self.power * (interests * items[:, None]).sum(2, keepdim=True)
+        return (masked_softmax(scores, self.used(self.history(inputs).mask)[rows], 1) * interests).sum(1)

@@ -1,14 +1,13 @@
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from slotrec.core import Schema
+from slotrec.models.history import FromHistory, HistoryOptions
 from slotrec.models.inputs import Inputs
-from slotrec.models.options import Size, Sizes
-from slotrec.models.recall.history import FromHistory, HistoryOptions
+from slotrec.models.options import Size, Sizes, Temperature
 from slotrec.models.sequences import Recurrent, last_of, masked_mean
 
 
@@ -20,7 +19,7 @@ class SSR(FromHistory):
         ALIASES: ClassVar = {"emb_dim": "sparse_feature_dim"}
         hidden_size: Size = 64
         rates: Sizes = (1, 4)
-        temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 0.1
+        temperature: Temperature = 0.1
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema)

@@ -2,15 +2,15 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from slotrec.core import Choices, ConfigError, Schema, TableSpec
 from slotrec.core.wording import quote
+from slotrec.models.chooser import history_of
 from slotrec.models.context import Context
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import MLP
-from slotrec.models.options import AnyCase, Share, Size, Slot, Slots
+from slotrec.models.options import AnyCase, Share, Size, Slot, Slots, Temperature
 from slotrec.models.recommender import GIVEN, LossOptions, Recommender
 from slotrec.models.sampling import Negatives
 
@@ -27,12 +27,12 @@ class TwoTower(Recommender):
         sparse_feature_dim: Size = 64
         fc_sizes: tuple[Size, ...] = ()
         dropout_rate: Share = 0.0
-        temperature: Annotated[float, Field(ge=1e-4, le=1e4)] = 0.1
+        temperature: Temperature = 0.1
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema)
         dim, std, self.temperature = config.sparse_feature_dim, config.init_std, config.temperature
-        self.history = (config.history_slot,) if config.history_slot in schema.sparse else ()
+        self.history = history_of(config.history_slot, schema)
         taken = (*self.history, self.item_slot, *config.attribute_slots, *self.optional)
         self.context = Context(schema, config.context_slots, taken, dim, std)
         self.attributes = Context(schema, config.attribute_slots, (), dim, std, "attributes")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from slotrec.core import ConfigError, Schema, TableSpec
+from slotrec.models.chooser import history_of
 from slotrec.models.context import Context
 from slotrec.models.inputs import Inputs
 from slotrec.models.layers import MLP
@@ -24,13 +25,13 @@ class YouTubeDNN(Recommender):
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema)
-        dim, std, history = config.sparse_feature_dim, config.init_std, config.history_slot
-        self.context = Context(schema, config.context_slots, (history, self.item_slot, *self.optional), dim, std)
+        dim, std, history = config.sparse_feature_dim, config.init_std, history_of(config.history_slot, schema)
+        self.context = Context(schema, config.context_slots, (*history, self.item_slot, *self.optional), dim, std)
         self.tables = {"item": TableSpec(dim=config.layers[-1], slots=(), sequences=(self.item_slot,), init_std=std)}
         self.tables |= self.context.tables
-        if history in schema.sparse:
-            self.tables["history"] = TableSpec(dim=dim, slots=(history,), pooling="mean", init_std=std)
-        if not (width := self.context.width + dim * (history in schema.sparse)):
+        if history:
+            self.tables["history"] = TableSpec(dim=dim, slots=history, pooling="mean", init_std=std)
+        if not (width := self.context.width + dim * len(history)):
             raise ConfigError("the dataset has the item and nothing to choose it by. Add a history or other slots.")
         self.deep = MLP(width, config.layers[:-1], config.layers[-1], dropout=config.dropout_rate)
 

@@ -8,7 +8,8 @@ from slotrec.core import Batch, ConfigError, Ragged, Schema
 from slotrec.models.base import Outputs
 from slotrec.models.inputs import Inputs
 from slotrec.models.options import Slots, Strength, require
-from slotrec.models.sequence.behaviour import Behaviour, BehaviourOptions, check_aligned
+from slotrec.models.sequence.behaviour import Behaviour, check_aligned
+from slotrec.models.sequence.dice import DiceOptions
 from slotrec.models.sequences import Recurrent, masked_mean, masked_softmax
 
 
@@ -32,7 +33,7 @@ class DIEN(Behaviour):
     """A GRU finds the interests in a history, and a second follows those that bear on the item (arXiv:1809.03672)."""
 
     @dataclass(frozen=True, kw_only=True)
-    class Config(BehaviourOptions):
+    class Config(DiceOptions):
         negative_slots: Slots = ()
         aux_weight: Strength = 1.0
 
@@ -44,7 +45,7 @@ class DIEN(Behaviour):
         require(schema.sparse, config.negative_slots, "hyper_parameters.negative_slots")
         self.extractor, self.evolution, self._weight = Recurrent(self.dim, self.dim), AUGRU(self.dim), config.aux_weight
         self.attention = nn.Linear(self.dim, self.dim, bias=False)
-        self.deep = config.mlp(3 * self.dim + self.context.width)
+        self.deep = config.head(3 * self.dim + self.context.width)
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """A position's negative is what stands at a random position of the batch's histories."""
@@ -63,10 +64,8 @@ class DIEN(Behaviour):
         logit = self.deep(torch.cat([interest, item, interest * item, *self.context.parts(inputs)], dim=1)).squeeze(1)
         if not self.training:
             return {"logit": logit}
-        return {
-            "logit": logit,
-            "auxiliary": self.auxiliary(states, vectors, self.history(inputs, self.optional).vectors, mask),
-        }
+        losses = self.auxiliary(states, vectors, self.history(inputs, self.optional).vectors, mask)
+        return {"logit": logit, "auxiliary": losses if (weight := inputs.weight) is None else losses * weight}
 
     def auxiliary(self, states: Tensor, clicked: Tensor, others: Tensor, mask: Tensor) -> Tensor:
         """[batch]: the mean log loss of telling, by each state, the next item from a negative."""

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from slotrec.core import Schema
+from slotrec.models.history import HistoryOptions, Stepwise
 from slotrec.models.options import Few, Share, Size, Strength
-from slotrec.models.recall.history import HistoryOptions, Stepwise
 from slotrec.models.sequences import Block, Positions, SelfAttention, where_present
 
 

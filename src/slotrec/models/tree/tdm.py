@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from slotrec.core import Batch, Choices, ConfigError, DataError, Ragged, Schema, TableSpec, Vocabulary
+from slotrec.core import Batch, Choices, ConfigError, Ragged, Schema, TableSpec, Vocabulary
 from slotrec.metrics.ranking import NO_SCORE
 from slotrec.models.base import Outputs
-from slotrec.models.chooser import SEEN, Chooser, TopOptions
+from slotrec.models.chooser import SEEN, Chooser, TopOptions, history_of
 from slotrec.models.context import Context
 from slotrec.models.inputs import Inputs
 from slotrec.models.options import DeepOptions, Size, Sizes, Slot, Slots
@@ -38,13 +38,9 @@ class TDM(Chooser):
 
     def __init__(self, config: Config, schema: Schema) -> None:
         super().__init__(config, schema)
-        dim, std, self._negatives, self.beam = (
-            config.node_emb_size,
-            config.init_std,
-            config.neg_sampling_list,
-            config.beam_size,
-        )
-        self.history = (config.history_slot,) if config.history_slot in schema.sparse else ()
+        dim, std = config.node_emb_size, config.init_std
+        self._negatives, self.beam = config.neg_sampling_list, config.beam_size
+        self.history = history_of(config.history_slot, schema)
         self.context = Context(schema, config.context_slots, (*self.history, self.item_slot, SEEN), dim, std)
         if not (parts := len(self.history) + bool(self.context.width)):
             raise ConfigError("the dataset has the item and nothing to choose it by. Add a history or other slots.")
@@ -60,19 +56,15 @@ class TDM(Chooser):
         super().adopt(vocabulary)
         assert vocabulary.paths is not None
         self._levels: list[Level] = levels_of(vocabulary.paths)
-        self.levels, self._draws = (
-            nn.ModuleList(self._levels),
-            self._negatives + self._negatives[-1:] * len(self._levels),
-        )
+        self.levels = nn.ModuleList(self._levels)
+        self._draws = self._negatives + self._negatives[-1:] * len(self._levels)
         sizes = [1 + draws * (level.ids.size > 1) for level, draws in zip(self._levels, self._draws, strict=False)]
         self.register_buffer("on_path", torch.cat([torch.eye(1, size)[0] for size in sizes]), persistent=False)
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
         """The nodes on the way to a row's item, each with negatives of its level; none if it is no leaf."""
-        if training and (targets := batch.slot(self.item_slot)).lengths.max() > 1:
-            raise DataError(
-                f"the model trains on one item a row, and a row has {targets.lengths.max()}.\nRemove stride."
-            )
+        if training:
+            self.require_one_item(batch)
         known = (places := self.vocabulary.places((own := batch.slot(self.item_slot)).firsts())) >= 0
         known &= own.lengths > 0
         draws = zip(self._levels, self._draws, strict=False)

@@ -1,11 +1,14 @@
 """The bases of recall models whose query is made of a history of items."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from slotrec.core import Schema, TableSpec
+from slotrec.core import Batch, DataError, Ragged, Schema, TableSpec
+from slotrec.core.wording import quote
 from slotrec.models.inputs import Inputs, Sequence
 from slotrec.models.layers import Dropout
 from slotrec.models.options import Share, Size, Slot, require
@@ -37,7 +40,7 @@ class FromHistory(Recommender):
 
 class Stepwise(FromHistory):
     """It has a query after each position. A training row's last item follows its history, the one before that
-    follows the history without its last, and so on.
+    follows the history without its last, and so on. Such a row is judged by its last item: its history holds the rest.
     """
 
     several = True
@@ -45,6 +48,20 @@ class Stepwise(FromHistory):
     @abstractmethod
     def steps(self, vectors: Tensor, mask: Tensor) -> Tensor:
         """[batch, length, dim], where no position depends on a later one's vector."""
+
+    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
+        aligned = _aligned(batch.slot(self.history_slot), batch.slot(self.item_slot))
+        if training and not aligned.all():
+            raise DataError(
+                f"a row has several ids in slot {quote(self.item_slot)}, and all but the last must then be the end of "
+                f"{quote(self.history_slot)}.\nGive each its own row, or train on a dataset without earlier_path."
+            )
+        if not training:
+            starts, stops = batch.ids.offsets[:-1].copy(), batch.ids.offsets[1:]
+            bags = np.flatnonzero(aligned) * len(batch.schema.sparse) + batch.slot_number(self.item_slot)
+            starts[bags] = np.maximum(starts[bags], stops[bags] - 1)
+            batch = replace(batch, ids=batch.ids.runs(starts, stops))
+        return super().sample(batch, generator, training)
 
     def encode_query(self, inputs: Inputs) -> Tensor:
         vectors, mask = self.history(inputs)
@@ -55,3 +72,11 @@ class Stepwise(FromHistory):
         steps = (mask.sum(1) - inputs.lengths(self.item_slot))[rows] + places
         queries = self.steps(vectors, mask).flatten(0, 1).index_select(0, rows * mask.shape[1] + steps.clamp(min=0))
         return queries * (steps >= 0)[:, None]
+
+
+def _aligned(histories: Ragged, items: Ragged) -> NDArray[np.bool_]:
+    """For each row, whether its items but the last are the end of its history."""
+    earlier, ends, starts = np.maximum(items.lengths - 1, 0), histories.offsets[1:], items.offsets[:-1]
+    shared = np.minimum(earlier, histories.lengths)
+    unlike = histories.runs(ends - shared, ends).values != items.runs(starts, starts + shared).values
+    return (shared == earlier) & (np.bincount(np.repeat(np.arange(len(items)), shared), unlike, len(items)) == 0)
