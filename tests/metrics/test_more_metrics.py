@@ -7,7 +7,7 @@ from slotrec import DataError
 from slotrec.core import Batch, Ragged, Schema
 from slotrec.core.batch import GROUP, SEGMENT, WEIGHT
 from slotrec.metrics import ClickMetrics, RealMetrics
-from slotrec.metrics.groups import BySegment, GroupAUC
+from slotrec.metrics.groups import BySegment, GroupMetrics
 
 ROWS = 3000
 rng = np.random.default_rng(0)
@@ -93,12 +93,14 @@ def test_gauc_is_the_mean_of_the_groups_that_have_both_classes(weights):
             aucs.append(oracle.roc_auc_score(LABELS[rows], LOGITS[rows], sample_weight=every[rows]))
             sizes.append(every[rows].sum())
     assert len(aucs) < 400
-    assert merged(lambda: GroupAUC(ClickMetrics()), weights) == {"gauc": pytest.approx(np.average(aucs, weights=sizes))}
+    assert merged(lambda: GroupMetrics(ClickMetrics()), weights) == {
+        "gauc": pytest.approx(np.average(aucs, weights=sizes))
+    }
 
 
 def test_any_metric_by_segment():
     found = merged(
-        lambda: BySegment("os", [ClickMetrics(), RealMetrics(mean=1, std=2), GroupAUC(ClickMetrics())]), None
+        lambda: BySegment("os", [ClickMetrics(), RealMetrics(mean=1, std=2), GroupMetrics(ClickMetrics())]), None
     )
     for value in ("iOS", "", "7"):
         rows = NOTES[SEGMENT + "os"] == value
@@ -113,7 +115,7 @@ def test_any_metric_by_segment():
         )
         assert (
             found[f"gauc[os={value}]"]
-            == merged(lambda: GroupAUC(ClickMetrics()), None, LOGITS[rows], LABELS[rows], own)["gauc"]
+            == merged(lambda: GroupMetrics(ClickMetrics()), None, LOGITS[rows], LABELS[rows], own)["gauc"]
         )
     with refused(DataError, "limit of 200"):
         merged(lambda: BySegment("id", []), None, notes={SEGMENT + "id": np.arange(ROWS).astype(str).astype(object)})

@@ -103,7 +103,7 @@ def test_a_reader_trains_the_weights_that_its_slot_text_does(kind):
 
 @pytest.mark.parametrize(
     "content",
-    ["\ufeff1 2\r\n\r\n \t\r\n0 3", "1 2\r0 3\r", gzip.compress(b"1 2\n0 3\n"), "1 2\n0 3\n".encode("utf-16")],
+    ["\ufeff1 2\r\n\r\n \t\r\n0 3", "1 2\r0 3\r", gzip.compress(b"1 2\n0 3\n", mtime=0), "1 2\n0 3\n".encode("utf-16")],
 )
 def test_a_file_as_people_save_it_gives_the_same_lines(content):
     assert read(yielding(PAIR.replace("split()", "split(' ')")), content) == TWO

@@ -78,7 +78,7 @@ def test_folders_within_a_day_are_grouped_into_periods(names, keys):
     assert [(p.period, p.rows) for p in passes if p.training] == [(f"{DAYS[0]}0000", 800), (f"{DAYS[0]}1200", 800)]
 
 
-@pytest.mark.parametrize("content", [None, "", "\r\n", gzip.compress(b"")])
+@pytest.mark.parametrize("content", [None, "", "\r\n", gzip.compress(b"", mtime=0)])
 def test_a_missing_day_stops_the_run_and_an_empty_one_is_told(content, caplog):
     fill([DAYS[0], DAYS[2]])
     with refused(slotrec.DataError, f"log/{DAYS[1]} does not exist"):

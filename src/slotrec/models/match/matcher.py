@@ -74,7 +74,7 @@ class Matcher(Model):
         rows = np.arange(len(batch))[:, None]
         picks = (rows + generator.integers(1, max(len(batch), 2), (len(batch), self._options.neg_num))) % len(batch)
         queries, docs = (_marks(batch.take(rows[:, 0], slots)) for slots in (self.queries, self.docs))
-        positive = (batch.labels > 0.5).all(1)
+        positive = np.asarray((batch.labels > 0.5).all(1))
         refused = (docs[picks] == docs[rows]) | ((queries[picks] == queries[rows]) & positive[picks])
         return batch.with_slot(_PICKS, Ragged.from_array(np.where(refused, -1, picks)))
 
