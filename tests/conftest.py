@@ -1,6 +1,7 @@
 import gc
 import logging
 import multiprocessing
+import os
 import threading
 import time
 
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import PROJECT
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # for the tests that import ONNX Runtime themselves
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

@@ -9,6 +9,7 @@ import yaml
 from support import write
 from torch import nn
 
+from slotrec.core.tree import Level
 from slotrec.models import MLP, factorization, sequences
 from slotrec.models.catalog import BUILT_IN
 from slotrec.models.fused import FusedModel
@@ -18,7 +19,6 @@ from slotrec.models.multitask.experts import Gate, MultiTask
 from slotrec.models.rank import autoint, fgcnn, finalmlp
 from slotrec.models.sampling import Sampler
 from slotrec.models.sequence.dien import AUGRU
-from slotrec.models.tree.levels import Level
 
 # Each signal makes one row: slots to an id, a list of ids, or a list of floats.
 

@@ -131,7 +131,7 @@ def test_several_labels_of_both_kinds_are_learnt_and_predicted():
     assert np.abs(found[:, 2] - 5000 - 100 * np.array(test["item"])).mean() == pytest.approx(
         metrics["spend_mae"], rel=1e-3
     )
-    with refused(slotrec.ConfigError, "one output", "Use dnn"):
+    with refused(slotrec.ConfigError, "one output", "mmoe"):
         slotrec.run(job, ["phase.train.model=fm"])
 
 

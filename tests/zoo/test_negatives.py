@@ -8,9 +8,9 @@ import torch
 from support import refused
 
 from slotrec import DataError
+from slotrec.core.tree import levels_of
 from slotrec.models import losses
 from slotrec.models.sampling import Sampler
-from slotrec.models.tree.levels import levels_of
 from slotrec.training.trees import build_paths, read_paths
 
 COUNTS = np.array([1, 16, 81, 256])
@@ -75,11 +75,11 @@ def test_a_built_tree_is_balanced_and_reaches_every_item_once(items, branches):
     ids, rng = np.arange(items) * 3, np.random.default_rng(0)
     paths = build_paths(ids, rng.normal(size=(items, 6)).astype("f"), branches)
     assert paths.shape[1] == max(math.ceil(math.log(items, branches) - 1e-9), 1)
-    places = torch.zeros(1, dtype=torch.long)
+    places = np.zeros(1, int)
     for level in levels_of(paths):
         assert level.children_of.shape[1] <= branches
         places = (children := level.children_of[places].flatten())[children >= 0]
-    assert sorted(level.nodes[places].tolist()) == ids.tolist()
+    assert sorted(level.ids[places].tolist()) == ids.tolist()
 
 
 def test_items_with_like_contexts_share_a_branch():

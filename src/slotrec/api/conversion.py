@@ -12,12 +12,12 @@ from slotrec.api.jobs import open_feeds
 from slotrec.api.models import NotBuiltInError, model_chooser
 from slotrec.config import Dataset, Job
 from slotrec.core import ConfigError, DataError
+from slotrec.core.cores import usable_cores
 from slotrec.core.wording import listing, printable, quote, suggest
 from slotrec.data import DataFile, Source, list_files
 from slotrec.data.record_writer import rows_per_record, write_records
 from slotrec.models.base import Labels
 from slotrec.recordio import Compressor
-from slotrec.training.compute import usable_cores
 from slotrec.training.datasets import open_without_model
 from slotrec.training.feeds import Feed, period_root, periods_of
 

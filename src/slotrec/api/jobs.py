@@ -3,19 +3,21 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from slotrec.api.models import NotBuiltInError, model_chooser
 from slotrec.api.survey import first_rows, first_samples, survey_rows, survey_samples
 from slotrec.cluster.rays import require_ray
 from slotrec.config import Dataset, Job
-from slotrec.core import Pass, SlotrecError
+from slotrec.core import ConfigError, Pass, SlotrecError
 from slotrec.core.wording import printable, quote
 from slotrec.data import Source
 from slotrec.paddlerec.hooks import Hooks
+from slotrec.paddlerec.lines import is_paddlerec_job
 from slotrec.paddlerec.readers import converter_of
 from slotrec.paddlerec.weights import paddle_weights
-from slotrec.training import Stages, plan_job, run_tasks
+from slotrec.training import Stages, Task, plan_job, run_tasks
 from slotrec.training.boards import check_boards, write_to_board
 from slotrec.training.datasets import open_without_model
 from slotrec.training.feeds import Feeds, files_of
@@ -44,6 +46,7 @@ def run_job(job: Job, resume: bool, on_pass: Callable[[Pass], None]) -> None:
         if clustered := any(runner.cluster for runner in job.runners):
             require_ray()
         planned, hooks = plan_job(job, model_chooser(job), resume, feeds, paddle_weights), Hooks(job)
+        planned = [[_with_exports(job, task) for task in tasks] for tasks in planned]
         if not clustered:
             return run_tasks(job, planned, Stages(), report, hooks.drive)
 
@@ -54,12 +57,30 @@ def run_job(job: Job, resume: bool, on_pass: Callable[[Pass], None]) -> None:
             run_tasks(job, planned, Stages(), report, hooks.drive, cluster.engine_of)
 
 
+def _with_exports(job: Job, task: Task) -> Task:
+    """PaddleRec's configs nearly all name the folder, mostly to no effect, so they train even if they cannot export."""
+    if not (task.runner.trains and task.runner.save_inference_path):
+        return task
+    from slotrec.export.series import Series
+
+    try:
+        (series := Series(task)).check(job)
+    except ConfigError as error:
+        if not is_paddlerec_job(job):
+            raise
+        log.warning("%s Until then, nothing is exported.", error)
+        return task
+    return replace(task, exports=series)
+
+
 def check_job(job: Job) -> Iterator[str]:
     """All that `run_job` checks, then a look at every row. Gives the lines of its report as they come."""
     with open_feeds(job) as feeds:
         try:
             tasks = [
-                task for tasks in plan_job(job, model_chooser(job), False, feeds, paddle_weights) for task in tasks
+                _with_exports(job, task)
+                for tasks in plan_job(job, model_chooser(job), False, feeds, paddle_weights)
+                for task in tasks
             ]
             Hooks(job)
             verdict = "The config and its data can be read."

@@ -16,7 +16,7 @@ from slotrec.core import DataError
 from slotrec.core.wording import quote
 from slotrec.features.cells import as_text, is_list
 from slotrec.recordio.files import Output
-from slotrec.training.prediction import Predicted
+from slotrec.serving.scoring import Predicted
 
 _FORMULA, _NUMBER = r"^\s*[-+=@]|^[\t\r]", r"^ *[-+]?[0-9]*[.,]?[0-9]+([eE][-+]?[0-9]+)? *$"
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,17 +15,19 @@ from numpy.typing import NDArray
 
 from slotrec import api
 from slotrec.api.frames import to_arrow
-from slotrec.api.models import stored_model
-from slotrec.checkpoint import BEST, Checkpoint
+from slotrec.checkpoint import BEST, Checkpoint, find_checkpoints, open_checkpoints
 from slotrec.config import Overrides
-from slotrec.core import CheckpointError, ConfigError, DataError, Pass, SlotrecError
+from slotrec.core import CheckpointError, DataError, Pass, SlotrecError
 from slotrec.core.remote import as_path
 from slotrec.core.wording import printable
 from slotrec.data import DataFile, list_files
 from slotrec.data.sheet import BLOCK_ROWS, Dialect, Sheet
 from slotrec.recordio.files import PathLike
-from slotrec.training.prediction import Predicted, Scorer
-from slotrec.training.task import open_checkpoints
+from slotrec.serving.format import bundles_in
+from slotrec.serving.rows import RowError
+from slotrec.serving.scoring import Predicted, Scorer
+
+_FEW_ROWS = 256
 
 
 def chosen_checkpoint(path: PathLike) -> Checkpoint:
@@ -34,19 +36,45 @@ def chosen_checkpoint(path: PathLike) -> Checkpoint:
     return next((each for each in found if each.path.name == BEST), found[-1])
 
 
+def newest_bundle(path: PathLike) -> Path:
+    if found := bundles_in(Path(path)):
+        return found[0]
+    place = printable(str(Path(path).absolute()))
+    if find_checkpoints(Path(path)):
+        raise CheckpointError(f"{place} holds checkpoints, and no bundle.\nMake one: slotrec export {place} --out DIR")
+    problem = "holds no bundle" if os.path.lexists(path) else "does not exist"
+    raise CheckpointError(f"{place} {problem}.\nName a folder that slotrec export wrote.")
+
+
+def open_scorer(path: PathLike, model: PathLike | None) -> Scorer:
+    """Torch is imported only for a checkpoint."""
+    if Path(path).suffix.lower() == ".onnx" and Path(path).is_file():
+        raise CheckpointError(f"{printable(str(path))} is for ONNX Runtime alone.\nExport without --single-file.")
+    if found := bundles_in(Path(path)):
+        from slotrec.serving.bundle import Bundle
+
+        return Bundle.open(found[0])
+    checkpoint = chosen_checkpoint(path)
+
+    from slotrec.api.models import stored_model
+    from slotrec.training.prediction import NetworkScorer
+
+    return NetworkScorer.of(checkpoint, stored_model(checkpoint, model))
+
+
 class Predictor:
     """A trained model. `columns` names its predictions, and `passes` are those of the `fit` that made it."""
 
     def __init__(self, path: PathLike, model: PathLike | None = None) -> None:
-        checkpoint = chosen_checkpoint(path)
-        self._scorer = Scorer(checkpoint, stored_model(checkpoint, model))
-        self.columns: list[str] = self._scorer.names
+        self._scorer = open_scorer(path, model)
+        self.columns: list[str] = list(self._scorer.signature.names)
         self.passes: list[Pass] = []
 
     def predict(self, data: Any) -> NDArray[np.float32]:
         """One prediction for each row of a table or a file, in order: [rows], or [rows, tasks] if there are several."""
-        parts = self._of_files(data) if isinstance(data, str | os.PathLike) else self._of_table(data)
-        values = np.concatenate([np.empty((0, len(self.columns)), np.float32), *(part.values for part in parts)])
+        if (values := self._of_rows(data)) is None:
+            parts = self._of_files(data) if isinstance(data, str | os.PathLike) else self._of_table(data)
+            values = np.concatenate([np.empty((0, len(self.columns)), np.float32), *(part.values for part in parts)])
         return values if self.columns[1:] else values[:, 0]
 
     def recommend(self, data: Any, top: int = 10) -> Any:
@@ -54,7 +82,7 @@ class Predictor:
         import pyarrow as pa
         import pyarrow.parquet
 
-        from slotrec.training.recommendation import recommend
+        from slotrec.serving.recommendation import recommend
 
         with tempfile.TemporaryDirectory(prefix="slotrec-recommend-") as folder:
             path = Path(folder, "the data")
@@ -73,19 +101,44 @@ class Predictor:
         return pa.concat_tables(tables) if tables else pa.table({name: [] for name in (*names, "score")})
 
     def save(self, path: PathLike) -> None:
-        """Copy its checkpoint to a new folder, which `slotrec.load` and `slotrec predict` take."""
-        source, target = self._scorer.checkpoint.path, Path(path)
+        """Copy its checkpoint or bundle to a new folder, which `slotrec.load` and `slotrec predict` take."""
+        files, target = self._scorer.files(), Path(path)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
                 (staging := Path(folder, "copy")).mkdir()
-                for file in source.iterdir():
-                    (staging / file.name).write_bytes(file.read_bytes())
+                for file in files:
+                    with file.open("rb") as source, (staging / file.name).open("wb") as copy:
+                        shutil.copyfileobj(source, copy)
                 staging.rename(target)
         except OSError as error:
             raise CheckpointError(
                 f"{printable(str(target))}: cannot be written: {error.strerror}. Name a new folder."
             ) from None
+
+    def _of_rows(self, data: Any) -> NDArray[np.float32] | None:
+        """A few plain dicts with every field need no Arrow table. For slots, any table is made dicts."""
+        reader = self._scorer.reader
+        if not reader.layout.table and not isinstance(data, str | os.PathLike):
+            if not (type(data) is list and all(type(row) is dict for row in data)):
+                data = to_arrow(data).to_pylist()
+            batch = reader.read(data)[0]
+        elif _are_few_and_whole(data, reader.fields.keys()):
+            try:
+                batch = reader.read_named(data)[0]
+            except RowError:  # it may be a date, or a number of NumPy's
+                return None
+        else:
+            return None
+        if not batch:
+            return np.empty((0, len(self.columns)), np.float32)
+        with self._scorer.scoring() as score:
+            parts = range(0, len(batch), BLOCK_ROWS)
+            return (
+                np.concatenate([score(batch.take(np.arange(len(batch))[at : at + BLOCK_ROWS])) for at in parts])
+                if parts[1:]
+                else score(batch)
+            )
 
     def _of_files(self, path: PathLike) -> Iterator[Predicted]:
         return self._scorer.predict_files(list_files([os.fspath(path)], "predict"), Dialect(header=None))
@@ -95,11 +148,8 @@ class Predictor:
         from slotrec.data.sheets.chunk import Chunk, flat_columns
         from slotrec.data.sheets.splits import places_of
 
-        table, layout = to_arrow(data), self._scorer.layout(Dialect(header=None), self._scorer.network.model.optional)
-        if not layout.table:
-            raise ConfigError(
-                "this model was trained on slots, and not on a table. Give predict the path of a file like those."
-            )
+        table, layout = to_arrow(data), self._scorer.reader.layout
+        assert layout.table is not None
         names = tuple(name for name, _ in flat_columns(table.slice(0, 0)))
         file = numbered(DataFile(Path("the table"), 0, None, Sheet(format="parquet", names=names)), layout.table)
         places = places_of(file, columns_of(layout))
@@ -114,6 +164,11 @@ class Predictor:
         )
 
 
+def _are_few_and_whole(data: Any, fields: Set[str]) -> bool:
+    few = type(data) is list and 0 < len(data) <= _FEW_ROWS
+    return few and all(type(row) is dict and row.keys() >= fields for row in data)
+
+
 @contextmanager
 def _without_folder(folder: PathLike) -> Iterator[None]:
     """Errors name a temporary file as if it lay nowhere."""
@@ -125,7 +180,7 @@ def _without_folder(folder: PathLike) -> Iterator[None]:
 
 
 def load(path: PathLike, *, model: PathLike | None = None) -> Predictor:
-    """The model in a checkpoint, or the best or else last one of a folder of them.
+    """The model in a checkpoint or a bundle. Of several, the best or else last checkpoint, or the newest bundle.
 
     model: the Python file that defines it, if it is not built in.
     """

@@ -7,10 +7,10 @@ from itertools import islice
 import numpy as np
 
 from slotrec.core import Batch
+from slotrec.core.cores import usable_cores
 from slotrec.core.wording import count
 from slotrec.data import Source
 from slotrec.data.samples import Samples, titles_of
-from slotrec.training.compute import usable_cores
 
 _VALUES_SHOWN = 40
 

@@ -2,7 +2,7 @@
 
 from slotrec.checkpoint.format import FORMAT_VERSION, Checkpoint, is_checkpoint
 from slotrec.checkpoint.remote_shelf import RemoteShelf
-from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints
+from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints, open_checkpoints
 from slotrec.checkpoint.tables import ledger_parts, restore_ledgers, restore_tables, table_parts
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "find_checkpoints",
     "is_checkpoint",
     "ledger_parts",
+    "open_checkpoints",
     "restore_ledgers",
     "restore_tables",
     "table_parts",

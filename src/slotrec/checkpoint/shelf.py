@@ -14,14 +14,13 @@ from typing import Any
 from slotrec.checkpoint.format import (
     Checkpoint,
     Parts,
-    UnknownVersionError,
     is_checkpoint,
-    sync_folder,
     write_checkpoint,
 )
+from slotrec.checkpoint.manifests import UnknownVersionError, sync_folder
 from slotrec.core import CheckpointError, TrainingError
 from slotrec.core.remote import AnyPath, RemotePath, exists, is_dir
-from slotrec.core.wording import count, printable
+from slotrec.core.wording import count, listing, printable
 
 log = logging.getLogger("slotrec")
 
@@ -53,6 +52,21 @@ def find_checkpoints(path: AnyPath) -> list[AnyPath]:
         return [path]
     named = _folders(path, _EPOCH_NAME, _STEP_NAME)
     return sorted({*named, *filter(is_checkpoint, _folders(path, re.compile(r"[^.].*")))}, key=_natural)
+
+
+def open_checkpoints(path: AnyPath) -> list[Checkpoint]:
+    if found := find_checkpoints(path):
+        return [Checkpoint.open(path) for path in found]
+    place = printable(str(path.absolute()))
+    if not exists(path):
+        beside = find_checkpoints(path.parent)
+        raise CheckpointError(
+            f"{place} does not exist.\n" + (f"Beside it are {listing(beside)}." if beside else "Train a model first.")
+        )
+    children: list[AnyPath] = [*path.iterdir()] if path.is_dir() else []
+    inside = sorted(str(child) for child in children if find_checkpoints(child))
+    advice = f"Name one of {listing(inside)}." if inside else "Name a folder that slotrec or Paddle saved."
+    raise CheckpointError(f"{place} holds no checkpoint.\n{advice}")
 
 
 class Shelf:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from slotrec.cli import records, tables
+from slotrec.cli import bundles, records, tables
 from slotrec.cli.master import master
 from slotrec.cli.options import Config, Overrides
 from slotrec.cli.output import Summary, start_logging
@@ -16,7 +16,7 @@ from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(records.app, name="records")
-for command in (tables.init, tables.predict, tables.recommend, tables.report, master):
+for command in (tables.init, tables.predict, tables.recommend, tables.report, bundles.export, bundles.serve, master):
     app.command()(command)
 
 Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]

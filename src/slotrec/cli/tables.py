@@ -56,7 +56,7 @@ def init(
 
 
 def predict(
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Of a folder of them, the best or last.")],
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Or a bundle, or a folder of either.")],
     data: Data,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="*.csv, *.tsv or *.parquet.")] = None,
     keep: Annotated[
@@ -73,22 +73,19 @@ def predict(
     dialect = _dialect(header, delimiter, decimal, encoding, quoting)
     kept = list(dict.fromkeys(name.strip() for names in keep or () for name in names.split(",") if name.strip()))
     _check_out(out, data)
-    from slotrec.api.models import stored_model
     from slotrec.api.predictions import write_predictions
-    from slotrec.api.predictor import chosen_checkpoint
+    from slotrec.api.predictor import open_scorer
     from slotrec.data import list_files
-    from slotrec.training.prediction import Scorer
 
-    files, chosen = list_files([data], "predict"), chosen_checkpoint(checkpoint)
-    scorer = Scorer(chosen, stored_model(chosen, model))
-    if twice := [name for name in kept if name in scorer.names]:
+    files, scorer = list_files([data], "predict"), open_scorer(checkpoint, model)
+    if twice := [name for name in kept if name in scorer.signature.names]:
         raise ConfigError(f"--keep: {quote(twice[0])} is the name of a prediction. Rename that column.")
-    rows = write_predictions(scorer.predict_files(files, dialect, kept), kept, scorer.names, out)
-    log.info("Predicted %s with %s.", count(rows, "row"), chosen)
+    rows = write_predictions(scorer.predict_files(files, dialect, kept), kept, scorer.signature.names, out)
+    log.info("Predicted %s with %s.", count(rows, "row"), scorer)
 
 
 def recommend(
-    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="One, or a folder of them.")],
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT", help="Or a bundle, or a folder of either.")],
     data: Data,
     top: Annotated[int, typer.Option(min=1, metavar="K", help="Items for each.")] = 10,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="*.csv, *.tsv or *.parquet.")] = None,
@@ -101,16 +98,14 @@ def recommend(
     """Write the best items for each user of a log, or the best classes for each text."""
     dialect = _dialect(header, delimiter, decimal, encoding, quoting)
     _check_out(out, data)
-    from slotrec.api.models import stored_model
     from slotrec.api.predictions import write_predictions
-    from slotrec.api.predictor import chosen_checkpoint
+    from slotrec.api.predictor import open_scorer
     from slotrec.data import list_files
-    from slotrec.training import recommendation
-    from slotrec.training.prediction import Scorer
+    from slotrec.serving import recommendation
 
-    files, chosen = list_files([data], "recommend"), chosen_checkpoint(checkpoint)
-    names, parts = recommendation.recommend(Scorer(chosen, stored_model(chosen, None)), files, dialect, top)
-    log.info("Chose %s with %s.", count(write_predictions(parts, names, ["score"], out), "item"), chosen)
+    files, scorer = list_files([data], "recommend"), open_scorer(checkpoint, None)
+    names, parts = recommendation.recommend(scorer, files, dialect, top)
+    log.info("Chose %s with %s.", count(write_predictions(parts, names, ["score"], out), "item"), scorer)
 
 
 def _check_out(out: Path | None, data: str) -> None:

@@ -17,8 +17,8 @@ from slotrec.cluster.shipping import Parcel
 from slotrec.cluster.wire import DRIVER, Address, Link, new_token
 from slotrec.cluster.worker import Worker
 from slotrec.config import Job, Runner
+from slotrec.core.cores import usable_cores
 from slotrec.core.errors import LostError
-from slotrec.training.compute import usable_cores
 
 log = logging.getLogger("slotrec")
 

@@ -28,7 +28,7 @@ _MOUNTED, _HOME, _RAY_VERSION = "/slotrec/job", "/home/slotrec", "2.61.0"
 _USER = 1000  # the Dockerfile's
 _LARGEST_FILES = 190_000  # kubectl apply keeps a copy, in base64, within the 256 KiB of an object's annotations
 _SHARED_KEYS = (
-    "save_checkpoint_path", "save_step_path", "init_model_path", "init_pretraining_model_path",
+    "save_checkpoint_path", "save_step_path", "save_inference_path", "init_model_path", "init_pretraining_model_path",
     "runner_result_dump_path",
 )  # fmt: skip
 

@@ -22,6 +22,5 @@ def inactive_notices(job: Job) -> Iterator[str]:
 def _inactive_runner_keys(runner: Runner) -> Iterator[tuple[str, str]]:
     if runner.device == "gpu" and len(runner.gpus) > 1 and not runner.cluster:
         yield "selected_gpus", f"only GPU {runner.gpus[0]} is used"
-    exports = runner.save_inference_feed_varnames and runner.save_inference_fetch_varnames
-    if runner.trains and runner.save_inference_path and exports:
-        yield "save_inference_path", "no model is exported"
+    if runner.trains and runner.save_inference_path and runner.save_inference_fetch_varnames:
+        yield "save_inference_fetch_varnames", "a bundle takes all the model's slots, and gives its predictions"

@@ -229,9 +229,11 @@ class Runner(Section):
     task_failure_limit: Count = 3
     max_failed_tasks: Count = 0
     max_restarts: Count = 3
-    # Accepted, and not acted on: see inactive.py.
     save_inference_path: Folder = None
     save_inference_interval: Interval = None
+    save_inference_precision: Annotated[Literal["fp32", "fp16", "int8"], Lower] = "fp32"
+    save_inference_deltas: Annotated[Count, Field(le=64)] = 0
+    # Accepted, and not acted on: see inactive.py.
     save_inference_feed_varnames: Any = None
     save_inference_fetch_varnames: Any = None
     load_vars: Any = None

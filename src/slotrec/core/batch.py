@@ -64,6 +64,12 @@ class Ragged:
     def take(self, bags: NDArray[np.int64]) -> Self:
         return self.runs(self.offsets[bags], self.offsets[bags + 1])
 
+    def padded(self, length: int = 1) -> NDArray[np.int64]:
+        """[bags, the longest one's length or `length`], with 0 past a bag's end."""
+        padded = np.zeros((len(self), self.lengths.max(initial=length)), np.int64)
+        padded[np.arange(padded.shape[1]) < self.lengths[:, None]] = self.values
+        return padded
+
     def firsts(self, default: int = 0) -> NDArray[np.int64]:
         return np.where(self.lengths > 0, np.append(self.values, 0)[self.offsets[:-1]], default)
 

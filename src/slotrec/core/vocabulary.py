@@ -16,6 +16,8 @@ from slotrec.core.schema import Schema
 from slotrec.core.wording import quote
 
 VERSION = 1
+NO_SCORE = float(np.finfo(np.float32).min)  # of a place in a top list that no item fills
+SEEN = "seen"  # a slot of the items that a row is not to be offered
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +57,7 @@ class Vocabulary:
 
     def places(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         """-1 for an id that it lacks."""
-        found = np.minimum(self.ids.searchsorted(ids), len(self) - 1)
-        return np.where(self.ids[found] == ids, found, -1)
+        return places_among(self.ids, ids)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, "items": len(self), "schema": self.items.schema.to_json(), "digest": self._digest}
@@ -82,3 +83,8 @@ class Vocabulary:
         bags, labels = Ragged(own["values"], own["offsets"], own.get("weights")), np.empty((stored["items"], 0), "f")
         items = Batch(Schema.from_json(stored["schema"]), bags, own["dense"], labels)
         return cls(own["ids"], own["counts"], items, dict(json.loads(own["names"].tobytes())), own.get("paths"))
+
+
+def places_among(ordered: NDArray[np.int64], ids: NDArray[np.int64]) -> NDArray[np.int64]:
+    found = np.minimum(ordered.searchsorted(ids), ordered.size - 1)
+    return np.where(ordered[found] == ids, found, -1)

@@ -84,14 +84,14 @@ class Cells:
 
     def spelt_bags(self, name: str, separator: str | None) -> tuple[Ragged, Any]:
         """And an Arrow array of what each id was made of."""
-        values, offsets = self._lists(name, separator)
+        values, offsets = self.lists(name, separator)
         blame = self.blame(name, values, offsets)
         ids, missing = self.ids_of(values, blame, self._markers if separator else _markers(())[0])
         return Ragged(ids[~missing], np.concatenate([[0], np.cumsum(~missing)])[offsets]), values.filter(~missing)
 
     def vectors(self, name: str, separator: str, length: int) -> tuple[NDArray[np.float64], Flags]:
         """Zeros where they are missing, and which rows those are."""
-        values, offsets = self._lists(name, separator)
+        values, offsets = self.lists(name, separator)
         numbers, lengths = self.numbers_of(values, self.blame(name, values, offsets)), np.diff(offsets)
         fits, out = lengths == length, np.zeros((self.rows, length))
         self.blame(name)(
@@ -172,7 +172,7 @@ class Cells:
             return pa.nulls(len(array), pa.string())
         return as_text(array)
 
-    def _lists(self, name: str, separator: str | None) -> tuple[Any, Ids]:
+    def lists(self, name: str, separator: str | None) -> tuple[Any, Ids]:
         """The values of all rows end to end, and where each row's start."""
         lists = self.columns[name]
         if not is_list(lists.type):

@@ -155,7 +155,7 @@ class RealMetrics(TaskMetrics):
         std: float = 1.0,
     ) -> None:
         super().__init__(output, label, prefix)
-        self._mean, self._std, self._sums = mean, std, np.zeros(3)
+        self.mean, self.std, self._sums = mean, std, np.zeros(3)
 
     def add(
         self, scores: NDArray[np.float32], labels: NDArray[np.float32], weights: NDArray[np.float32] | None
@@ -164,7 +164,7 @@ class RealMetrics(TaskMetrics):
         self._sums += _totals([np.ones(len(labels)), np.abs(errors), np.square(errors)], weights)
 
     def predictions(self, scores: NDArray[np.float32]) -> NDArray[np.float32]:
-        return (self._mean + self._std * scores.astype(np.float64)).astype(np.float32)
+        return (self.mean + self.std * scores.astype(np.float64)).astype(np.float32)
 
     def values(self) -> dict[str, float | None]:
         rows, absolute, squared = self._sums

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch
+from slotrec.core.vocabulary import NO_SCORE
 from slotrec.metrics.base import Arrays, Metric
 
 KINDS = ("recall", "hr", "ndcg", "mrr", "map")
-NO_SCORE = float(np.finfo(np.float32).min)  # of a place in a top list that no item fills
 
 Ints = NDArray[np.int64]
 

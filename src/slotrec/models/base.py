@@ -33,6 +33,7 @@ class Model(nn.Module):
     places: the columns of its `logit` if a row is a list, whose output `present` then tells which are filled.
     starts_from: what it is meant to be given as init_pretraining_model_path.
     optional: slots that one dataset may have and another lack. A table reads a lacking one as empty.
+    aligned: pairs of slots that must have as many ids as each other. longest: the most ids that some slots take.
     samples_to_judge: true if only the loss and the metrics need `sample`, and a prediction does not.
     """
 
@@ -46,6 +47,8 @@ class Model(nn.Module):
     places: int = 0
     starts_from: ClassVar[str | None] = None
     optional: tuple[str, ...] = ()
+    aligned: tuple[tuple[str, str], ...] = ()
+    longest: Mapping[str, int] = {}
     samples_to_judge: ClassVar[bool] = False
 
     def __init__(self, config: Any, schema: Schema) -> None:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from slotrec.core import Batch, Choices, ConfigError, DataError, Schema, Vocabulary
+from slotrec.core.vocabulary import SEEN
 from slotrec.core.wording import quote
 from slotrec.metrics import Metric
 from slotrec.metrics.ranking import TopMetrics
@@ -15,8 +16,6 @@ from slotrec.models.base import Labels, Model, Outputs
 from slotrec.models.inputs import Inputs
 from slotrec.models.losses import weighted_mean
 from slotrec.models.options import Slot, Strength, require
-
-SEEN = "seen"  # a slot of the items that a row is not to be offered
 
 Cutoffs = Annotated[
     tuple[Annotated[int, Field(ge=1, le=10_000)], ...],

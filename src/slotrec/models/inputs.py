@@ -62,8 +62,10 @@ class Inputs:
     def sequence(self, table: str, slot: str) -> Sequence:
         looked = _named(self._tables, table, "table")
         span = _named(looked.spans, slot, "sequence")
-        mask = np.arange(span.stop - span.start) < looked.lengths[slot][self._rows, None]
-        return Sequence(looked.fields[:, span], self._tensor(mask))
+        return Sequence(vectors := looked.fields[:, span], self._mask(looked, slot, vectors))
+
+    def _mask(self, looked: Looked, slot: str, vectors: Tensor) -> Tensor:
+        return self._tensor(np.arange(vectors.shape[1]) < looked.lengths[slot][self._rows, None])
 
     def whole(self, table: str) -> Tensor:
         """[size, dim]: every row of a table that was declared `whole`."""
@@ -80,10 +82,7 @@ class Inputs:
 
     def ids(self, slot: str) -> Tensor:
         """[batch, length], as long as `sequence`: a sparse slot's ids themselves, as int64, with 0 past a row's end."""
-        found = (every := self._batch.slot(slot)).take(np.arange(self._rows.start, self._rows.stop))
-        padded = np.zeros((len(found), every.lengths.max(initial=1)), np.int64)
-        padded[np.arange(padded.shape[1]) < found.lengths[:, None]] = found.values
-        return self._tensor(padded)
+        return self._tensor(self._batch.slot(slot).padded()[self._rows])
 
     def lengths(self, slot: str) -> Tensor:
         """[batch]: how many ids each row has in a sparse slot."""
@@ -97,9 +96,9 @@ class Inputs:
 
     def dense_slot(self, name: str) -> Tensor:
         """[batch, *shape]"""
-        schema = self._batch.schema
+        schema = self.schema
         shape = _named({slot.name: slot.shape for slot in schema.dense}, name, "dense slot")
-        return self.dense[:, schema.dense_columns[name]].reshape(len(self), *shape)
+        return self.dense[:, schema.dense_columns[name]].reshape(-1, *shape)
 
     def label(self, name: str | int | None = None) -> Tensor:
         """[batch] as float32, by name or by number; the first label by default."""

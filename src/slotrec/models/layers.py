@@ -22,7 +22,8 @@ ACTIVATIONS = {
 
 
 def _tunable(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32 and x.numel() > 0 and not torch.compiler.is_compiling()
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return not recorded and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
 
 
 class Dropout(nn.Module):
@@ -43,7 +44,7 @@ class BatchNorm(nn.BatchNorm1d):
     """Batch norm that lets a last batch of one row through, on the running statistics."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(x) > 1:
+        if not self.training or len(x) > 1:
             return super().forward(x)
         return nn.functional.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
 

@@ -9,9 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from slotrec.core import Batch, ConfigError, Ragged, Schema, Vocabulary
-from slotrec.metrics.ranking import NO_SCORE
+from slotrec.core.vocabulary import NO_SCORE, SEEN
 from slotrec.models.base import Outputs, RetrievalModel
-from slotrec.models.chooser import SEEN, Chooser, TopOptions, places_in, present
+from slotrec.models.chooser import Chooser, TopOptions, places_in, present
 from slotrec.models.inputs import Inputs
 from slotrec.models.losses import Loss, pairwise_loss, shared_softmax_loss
 from slotrec.models.options import AnyCase, Size, Strength
@@ -38,10 +38,11 @@ class Recommender(Chooser, RetrievalModel):
 
     A query may be several vectors, [batch, vectors, dim], of which the best counts for each item.
     `several` says whether a training row may have several items, which `queries_for` then gives queries for.
+    If it `gives_chances`, its top scores are a softmax over the items.
     """
 
     optional: tuple[str, ...] = (SEEN, GIVEN)
-    several = False
+    several = gives_chances = False
 
     def __init__(self, config: LossOptions, schema: Schema) -> None:
         super().__init__(config, schema)
@@ -54,6 +55,7 @@ class Recommender(Chooser, RetrievalModel):
 
     def adopt(self, vocabulary: Vocabulary) -> None:
         super().adopt(vocabulary)
+        self.offered = vocabulary.items
         self._sampler = Sampler(vocabulary.counts, self._options.negatives, self._options.popularity_power)
 
     def encode_item(self, inputs: Inputs) -> Tensor:
@@ -83,7 +85,7 @@ class Recommender(Chooser, RetrievalModel):
         elif training:
             chosen, draws = self._sampler.shared(known, self._draws, generator)
             batch = batch.with_slot(_DRAWS, Ragged.from_array(np.full(len(batch), draws)))
-        return replace(batch, candidates=vocabulary.items.take(chosen) if training else vocabulary.items)
+        return replace(batch, candidates=vocabulary.items.take(chosen) if training else self.offered)
 
     def forward(self, inputs: Inputs) -> Outputs:
         item, candidates = self.encode_item(inputs), inputs.candidates
@@ -97,7 +99,8 @@ class Recommender(Chooser, RetrievalModel):
         rows = lengths.nonzero().squeeze(1)
         targets = inputs.ids(self.item_slot)[rows, lengths[rows] - 1]
         losses = self._losses(inputs, candidates, items, rows, queries[rows, best[rows]], logit[rows], targets)
-        return {"logit": logit, "losses": losses, **self.top(queries, items, inputs)}
+        top = self.top(self.for_search(queries), self.searched(candidates, items), inputs)
+        return {"logit": logit, "losses": losses, **top}
 
     def top(self, queries: Tensor, items: Tensor, inputs: Inputs) -> dict[str, Tensor]:
         (rows, places), found = self.seen(inputs), []
@@ -107,12 +110,17 @@ class Recommender(Chooser, RetrievalModel):
             scores = scores.squeeze(1) if scores.shape[1] == 1 else scores.amax(1)
             own = (rows >= start) & (rows < start + size)
             scores[rows[own] - start, places[own]] = NO_SCORE
-            found.append(self._shown(scores).topk(min(self.top_size, len(items)), dim=1))
+            scores = torch.where(scores > NO_SCORE, scores.softmax(1), scores) if self.gives_chances else scores
+            found.append(scores.topk(min(self.top_size, len(items)), dim=1))
         scores, best = (torch.cat(parts) for parts in zip(*found, strict=True))
         return {"top": self.item_ids[best], "top_scores": scores}
 
-    def _shown(self, scores: Tensor) -> Tensor:
-        return scores
+    def for_search(self, queries: Tensor) -> Tensor:
+        return queries
+
+    def searched(self, candidates: Inputs, items: Tensor) -> Tensor:
+        """The candidates' vectors that the top list goes by, given those that the loss does."""
+        return items
 
     def _training_losses(self, inputs: Inputs, item: Tensor, candidates: Inputs) -> Tensor:
         vectors, mask = inputs.sequence("item", self.item_slot)

@@ -184,9 +184,6 @@ def _from_older(t: _Translation) -> dict[str, Any]:
     for key, known in _OLD_KEYS.items():
         for name in t.section(*key).keys() - set(known):
             report_unknown((*key, name), known, t.places)
-    if t.get("train", "save", "inference"):
-        notice = "%s: save.inference is not supported in this version: no model is exported."
-        log.warning(notice, t.places.of("train", "save", "inference"))
     t.copy(("workspace",), ("train", "workspace"))
     origin = ("train", "model", "hyper_parameters")
     t.copy(("hyper_parameters",), origin, dict(options := t.section(*origin)))
@@ -212,6 +209,8 @@ def _from_older(t: _Translation) -> dict[str, Any]:
             t.copy((*runner, "distribute_strategy"), ("train", "trainer", "strategy"))
             saving = {"dirname": "save_checkpoint_path", "epoch_interval": "save_checkpoint_interval"}
             t.copy_all(runner, ("train", "save", "increment"), saving)
+            exports = {"dirname": "save_inference_path", "epoch_interval": "save_inference_interval"}
+            t.copy_all(runner, ("train", "save", "inference"), exports)
             if (engine := str(t.get("train", "engine")).lower()) in ("local_cluster", "cluster"):
                 t.copy((*runner, "class"), ("train", "engine"), f"{engine}_train")
         else:

@@ -14,7 +14,7 @@ from slotrec.metrics import ClickMetrics
 from slotrec.metrics.base import Arrays, results_of
 from slotrec.metrics.groups import BySegment
 from slotrec.training.plateau import usual_goal
-from slotrec.training.prediction import Scorer
+from slotrec.training.prediction import NetworkScorer
 from slotrec.training.scores import metrics_of
 
 Values = dict[str, float | None]
@@ -51,7 +51,7 @@ class Facts:
     judged_by: str | None
 
 
-def gather(scorer: Scorer, source: Source, most_rows: int) -> Facts:
+def gather(scorer: NetworkScorer, source: Source, most_rows: int) -> Facts:
     batches, tally, whole = _read(source, most_rows)
     scoring, labels = source.layout.scoring, scorer.blueprint.schema.labels
     metrics = metrics_of(scorer.network.model, replace(scoring, metrics=(*scoring.metrics, *_ALWAYS)), False)
@@ -111,14 +111,16 @@ def _calibration(
     ]
 
 
-def _slots_by_feature(scorer: Scorer) -> dict[str, list[str]]:
+def _slots_by_feature(scorer: NetworkScorer) -> dict[str, list[str]]:
     if transform := scorer.blueprint.transform:
         return {name: transform.recipe.slots_of(name) for name in transform.recipe.features}
     schema = scorer.blueprint.schema
     return {name: [name] for name in (*schema.sparse, *schema.dense_columns)}
 
 
-def _importance(scorer: Scorer, run: Callable[[Batch], Arrays], rows: Batch) -> tuple[str | None, dict[str, float]]:
+def _importance(
+    scorer: NetworkScorer, run: Callable[[Batch], Arrays], rows: Batch
+) -> tuple[str | None, dict[str, float]]:
     """How much worse the first metric gets when one feature's values are dealt to other rows."""
     rows = take_rows(rows, np.arange(min(len(rows), PERMUTED_ROWS)))
     others = np.random.default_rng(0).permutation(len(rows))
@@ -152,8 +154,8 @@ def _permuted(batch: Batch, slots: Sequence[str], others: NDArray[np.int64]) -> 
 
 
 def _feature(
-    scorer: Scorer, rows: Batch, tally: Tally, name: str, slots: Sequence[str], loss: float | None
+    scorer: NetworkScorer, rows: Batch, tally: Tally, name: str, slots: Sequence[str], loss: float | None
 ) -> FeatureFacts:
-    transform, unseen = scorer.blueprint.transform, scorer.unseen(rows, name)
+    transform, unseen = scorer.blueprint.transform, scorer.unseen(rows).get(name)
     kind = transform.recipe.features[name].type if transform else "sparse" if name in rows.schema.sparse else "dense"
     return FeatureFacts(name, kind, max(1 - tally.padded.get(slots[0], 0) / tally.rows, 0), unseen, loss)

@@ -48,6 +48,16 @@ class TableGroup:
         ends = np.cumsum([spec.dim for spec in self.specs.values()]).tolist()
         return {name: slice(end - spec.dim, end) for (name, spec), end in zip(self.specs.items(), ends, strict=True)}
 
+    @cached_property
+    def most_reads(self) -> int:
+        """Of any one slot."""
+        return max(map(self.slots.count, self.slots), default=0)
+
+    @cached_property
+    def plans(self) -> dict[Schema, NDArray[np.int64]]:
+        """Where `plan_lookup` keeps what it has worked out."""
+        return {}
+
     def only(self, slots: Collection[str]) -> "TableGroup":
         """As it reads a batch that has no others."""
         unpooled = tuple(read for read in self.unpooled if read.slot in slots)

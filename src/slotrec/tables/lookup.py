@@ -52,7 +52,7 @@ def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
     parts = [(group, batch)]
     if batch.candidates and (narrowed := group.only(batch.candidates.schema.sparse)).slots:
         parts.append((narrowed, batch.candidates))
-    sizes = [rows.ids.values.size * max(map(own.slots.count, set(own.slots)), default=0) for own, rows in parts]
+    sizes = [rows.ids.values.size * own.most_reads for own, rows in parts]
     ids, spaces = np.empty(sum(sizes), np.int64), np.empty(sum(sizes), np.int32)
     bits = max(sum(sizes) * 3 // 2, 2).bit_length()
     seen, distinct, planned = np.zeros(1 << bits, np.int32), 0, []
@@ -79,22 +79,31 @@ def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
 def _reads(group: TableGroup, batch: Batch) -> tuple[I64x2, int, dict[str, slice], dict[str, NDArray[np.int64]]]:
     """What the kernel is told of each slot, and a `Lookup`'s `per_row`, `spans` and `lengths`."""
     slots, offsets = len(batch.schema.sparse), batch.ids.offsets
-    reads = np.zeros((len(group.slots), 6), np.int64)
-    reads[:, _SLOT] = [batch.slot_number(slot) for slot in group.slots]
-    reads[:, _SPACE], reads[:, _VALUES] = [group.space(slot) for slot in group.slots], -1
+    if (fixed := group.plans.get(batch.schema)) is None:
+        fixed = group.plans[batch.schema] = _fixed_reads(group, batch)
+    reads = fixed.copy() if group.unpooled else fixed
     spans, lengths, per_row = {}, {}, len(group.pooled)
     for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
         found = offsets[line[_SLOT] + 1 :: slots] - offsets[line[_SLOT] : -1 : slots]
         if read.length is not None and (found != read.length).any():
             raise DataError(f"the model takes exactly {read.length} ids a row in slot {quote(read.slot)}.")
         line[_BAGS] = read.length or found.max(initial=1)
+        spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[_BAGS])), found
+        per_row += int(line[_BAGS])
+    return reads, per_row, spans, lengths
+
+
+def _fixed_reads(group: TableGroup, batch: Batch) -> I64x2:
+    """All that follows from the batch's schema."""
+    reads = np.zeros((len(group.slots), 6), np.int64)
+    reads[:, _SLOT] = [batch.slot_number(slot) for slot in group.slots]
+    reads[:, _SPACE], reads[:, _VALUES] = [group.space(slot) for slot in group.slots], -1
+    for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
         if read.values is not None:
             line[_VALUES] = batch.schema.dense_columns[read.values].start
         if read.zero_id is not None:
             line[_HAS_ZERO_ID], line[_ZERO_ID] = 1, read.zero_id
-        spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[_BAGS])), found
-        per_row += int(line[_BAGS])
-    return reads, per_row, spans, lengths
+    return reads
 
 
 def check_vocabulary(group: TableGroup, ids: NDArray[np.int64]) -> None:

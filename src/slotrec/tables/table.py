@@ -60,6 +60,12 @@ class Table:
         gather(self.rows.array, rows, self.group.width, vectors)
         return Pulled(vectors, rows)
 
+    def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]:
+        return np.ascontiguousarray(self.pull(ids, spaces, create=False).vectors[:, : self.group.width])
+
+    def has(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.bool_]:
+        return self.find(ids, spaces, create=False) >= 0
+
     def push(
         self, pulled: Pulled, gradients: NDArray[np.float32], part: slice, rule: Rule, step: int, loss_scale: float
     ) -> None:

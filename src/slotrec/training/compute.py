@@ -1,18 +1,16 @@
 """What a task computes with: device, threads, precision and matrix library."""
 
-import math
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
 from slotrec.config import Job, Phase, Runner
+from slotrec.core.cores import usable_cores
 
 T = TypeVar("T")
 
@@ -45,15 +43,6 @@ class Compute:
             precision == "fp32" or bool(cpu.get("avx512_bf16") and not cpu.get("amx_bf16"))
         )
         return cls("cpu", threads, precision, "onednn" if onednn else "default", kernels)
-
-
-def usable_cores() -> int:
-    """Those that the process may run on, within a container's CPU quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 def check_device(job: Job, runner: Runner) -> None:

@@ -3,13 +3,15 @@
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from slotrec.checkpoint import BEST, Checkpoint
+from slotrec.checkpoint import BEST, Checkpoint, Shelf
+from slotrec.checkpoint.format import is_checkpoint
 from slotrec.config import Job
 from slotrec.core import CheckpointError, DataError, Interrupted, Pass
 from slotrec.core.remote import AnyPath
@@ -73,6 +75,25 @@ class Fit:
             self._saved = self.epoch
             if path and (keep := self._task.runner.keep_checkpoints):
                 self._task.shelf.prune(keep, path)
+        self._export()
+
+    def _export(self) -> None:
+        """After the checkpoint, and again on resuming if a kill came between them. The best one comes last."""
+        task, epoch = self._task, self.epoch - 1
+        if not task.exports or epoch < 0 or self._pass.batches:
+            return
+        due = self.finished or self.epoch % (task.runner.save_inference_interval or 1) == 0
+        if due := due and not task.exports.has(name := self._epoch_name(epoch), epoch):
+            if self._saved == self.epoch and (path := task.shelf.epoch_path(name)) and is_checkpoint(path):
+                task.exports.export(Checkpoint.open(path), name)
+            else:
+                with tempfile.TemporaryDirectory(prefix="slotrec-export-") as folder:
+                    self._store(Shelf(Path(folder), None), Path(folder, name))
+                    task.exports.export(Checkpoint.open(Path(folder, name)), name)
+        if self.finished and task.validation and (path := task.shelf.epoch_path(BEST)) and is_checkpoint(path):
+            best = Checkpoint.open(path)
+            if due or not task.exports.has(BEST, best.epoch):
+                task.exports.export(best, BEST)
 
     def _end_epoch(self) -> None:
         self.epoch, self._pass = self.epoch + 1, self._new_pass(self._source)
@@ -175,8 +196,11 @@ class Fit:
         return path
 
     def _save(self, path: AnyPath | None) -> None:
-        if path is None:
-            return
+        if path is not None:
+            self._store(self._task.shelf, path)
+            log.info("Saved %s", printable(str(path)))
+
+    def _store(self, shelf: Shelf, path: AnyPath) -> None:
         state = self._pass
         about = {
             "epoch": self.epoch if state.batches else self.epoch - 1,
@@ -199,8 +223,7 @@ class Fit:
             "folders": [os.path.relpath(own, path) for own in (Path(), self._job.folder) if isinstance(path, Path)],
         }
         running = [("metrics", state.scores.state())] if state.batches else []
-        self._task.shelf.save(path, about, chain(self._network.parts(), running))
-        log.info("Saved %s", printable(str(path)))
+        shelf.save(path, about, chain(self._network.parts(), running))
 
     def _settings(self) -> dict[str, Any]:
         """What must stay the same for a resumed run to be the same run."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from slotrec.checkpoint import Checkpoint, Shelf
+from slotrec.checkpoint import Checkpoint, Shelf, open_checkpoints
 from slotrec.config import Job, Runner
 from slotrec.core import CheckpointError, Vocabulary
 from slotrec.core.remote import AnyPath
@@ -12,7 +12,6 @@ from slotrec.data import Source
 from slotrec.models.chooser import Chooser
 from slotrec.training.blueprint import Blueprint, ModelChoice, transform_of, vocabulary_of
 from slotrec.training.feeds import Feed
-from slotrec.training.task import open_checkpoints
 from slotrec.training.vocabularies import count_items
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from slotrec.checkpoint import BEST, find_checkpoints
+from slotrec.checkpoint import BEST, find_checkpoints, open_checkpoints
 from slotrec.config import Job, Phase, Runner
 from slotrec.core import CheckpointError
 from slotrec.core.remote import AnyPath, as_path
 from slotrec.core.wording import listing, quote
 from slotrec.training.blueprint import Blueprint, ModelChoice
-from slotrec.training.task import Task, open_checkpoints
+from slotrec.training.task import Task
 from slotrec.training.weights import Foreign
 
 log = logging.getLogger("slotrec")

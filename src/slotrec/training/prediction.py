@@ -1,182 +1,122 @@
-"""A checkpoint's predictions for rows that need no labels, in their order."""
+"""A checkpoint as a scorer."""
 
-import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from slotrec.checkpoint import Checkpoint
 from slotrec.config import Phase, Runner
-from slotrec.core import Batch, ConfigError, DataError
-from slotrec.core.ahead import ordered_map
-from slotrec.core.wording import count, listing, quote, suggest
-from slotrec.data import DataFile, Layout, Source, Table
-from slotrec.data.sheet import BLOCK_ROWS, Dialect
+from slotrec.core import Batch, Choices, ConfigError
+from slotrec.core.wording import listing, quote
 from slotrec.metrics.base import Arrays
 from slotrec.metrics.click import ClickMetrics, TaskMetrics
+from slotrec.models.chooser import Chooser
+from slotrec.serving.scoring import Scorer, Top, Values, completed, finite
+from slotrec.serving.signature import Signature
 from slotrec.training.blueprint import Blueprint, ModelChoice
 from slotrec.training.compute import Compute
 from slotrec.training.datasets import id_rules
 from slotrec.training.network import Network
 from slotrec.training.step import Stepper
 
-log = logging.getLogger("slotrec")
 
-_TELLING_ROWS, _MANY_UNSEEN = 20, 0.5
+class NetworkScorer(Scorer):
+    """`tasks` has the metrics of each prediction, if the model has any. Without a checkpoint, its weights are fresh."""
 
-
-@dataclass(frozen=True)
-class Predicted:
-    """values: [rows, tasks]. kept: Arrow arrays, by the names that were asked for."""
-
-    values: NDArray[np.float32]
-    kept: dict[str, Any]
-
-
-class Scorer:
-    """`names` has one for each task."""
-
-    def __init__(self, checkpoint: Checkpoint, choice: ModelChoice) -> None:
-        self.checkpoint, self.blueprint = checkpoint, Blueprint.from_checkpoint(checkpoint, choice)
-        self._seed = checkpoint.manifest["config"].get("seed", 0)
-        self.network = Network(self.blueprint, None, self._seed, "cpu")
-        self.network.load(checkpoint)
-        runner = Runner.model_validate({"name": "", "class": "infer", "phases": ""})
+    def __init__(self, blueprint: Blueprint, checkpoint: Checkpoint | None = None) -> None:
+        self._checkpoint, self.blueprint = checkpoint, blueprint
+        self._seed = checkpoint.manifest["config"].get("seed", 0) if checkpoint else 0
+        self.network = Network(blueprint, None, self._seed, "cpu")
+        if checkpoint:
+            self.network.load(checkpoint)
+        runner, model = Runner.model_validate({"name": "", "class": "infer", "phases": ""}), self.network.model
         self.compute = Compute.choose(runner, Phase(name="", model="", dataset_name=""))
-        self.tasks = [metric for metric in self.network.model.metrics() if isinstance(metric, TaskMetrics)]
-        labels = self.blueprint.schema.labels
-        self.names = (
-            [f"prediction_{labels[task.column(labels)]}" for task in self.tasks] if self.tasks[1:] else ["prediction"]
-        )
-        self.names = (
-            self.names if len(set(self.names)) == len(self.names) else [f"prediction_{t.output}" for t in self.tasks]
-        )
+        self.tables, self.threads = self.network.tables, self.compute.threads
+        self.tasks = [metric for metric in model.metrics() if isinstance(metric, TaskMetrics)]
+        self.signature = Signature(
+            model=blueprint.choice.name, schema=blueprint.schema, names=self._names(), places=bool(model.places),
+            origin=self._origin(), padding=blueprint.padding, hash_ids=blueprint.hash_ids, log=blueprint.log,
+            transform=blueprint.transform, rules=id_rules(model, blueprint.schema), optional=model.optional,
+            aligned=model.aligned, longest=model.longest,
+            item_slot=model.item_slot if isinstance(model, Chooser) else "",
+            choices=Choices(model.choices.slot, model.choices.attributes) if isinstance(model, Chooser) else None,
+        )  # fmt: skip
 
-        if places := self.network.model.places:
-            self.names = [f"prediction_{place}" for place in range(1, places + 1)]
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, choice: ModelChoice) -> "NetworkScorer":
+        return cls(Blueprint.from_checkpoint(checkpoint, choice), checkpoint)
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        assert self._checkpoint is not None
+        return self._checkpoint
+
+    def __str__(self) -> str:
+        return str(self._checkpoint)
+
+    def files(self) -> list[Any]:
+        return list(self.checkpoint.path.iterdir())
+
+    @property
+    def item_names(self) -> Mapping[int, str]:
+        return self.blueprint.vocabulary.names if self.blueprint.vocabulary else {}
 
     @contextmanager
-    def running(self) -> Iterator[Callable[[Batch], Arrays]]:
-        """Gives the function from a batch to the model's outputs."""
-        with (stepper := Stepper(self.network, self.compute, False, judged=False)).running():
-            yield lambda batch: stepper.step(stepper.prepare(batch, (self._seed, 0, 0)))[1]
+    def stepping(self, judged: bool = True) -> Iterator[Callable[[Batch], tuple[Batch, Arrays]]]:
+        """Gives the function from a batch to that batch as the model saw it, and the model's outputs."""
+        with (stepper := Stepper(self.network, self.compute, False, judged=judged)).running():
+            yield lambda batch: ((step := stepper.prepare(batch, (self._seed, 0, 0))).batch, stepper.step(step)[1])
 
-    def values(self, outputs: Arrays, rows: int) -> NDArray[np.float32]:
+    @contextmanager
+    def running(self, judged: bool = False) -> Iterator[Callable[[Batch], Arrays]]:
+        with self.stepping(judged) as step:
+            yield lambda batch: step(batch)[1]
+
+    @contextmanager
+    def scoring(self) -> Iterator[Callable[[Batch], Values]]:
+        with self.running() as run:
+            yield lambda batch: self.values(run(batch), len(batch))
+
+    @contextmanager
+    def choosing(self, top: int) -> Iterator[Callable[[Batch], Top]]:
+        def choose(batch: Batch) -> Top:
+            outputs = run(completed(batch, self.blueprint.schema))
+            return outputs["top"], outputs["top_scores"]
+
+        model = self.network.model
+        assert isinstance(model, Chooser)
+        model.top_size, usual = top, model.top_size
+        try:
+            with self.running(judged=True) as run:
+                yield choose
+        finally:
+            model.top_size = usual
+
+    def values(self, outputs: Arrays, rows: int) -> Values:
         """A model that has no metrics for a task gives its `logit`, or else its first output, as it is."""
-        labels = self.blueprint.schema.labels
+        labels, names = self.blueprint.schema.labels, self.signature.names
         found = [task.predictions(task.scores(outputs, rows, task.column(labels))) for task in self.tasks]
-        if not found and (plain := outputs.get("logit", next(iter(outputs.values())))).size != rows * len(self.names):
+        if not found and (plain := outputs.get("logit", next(iter(outputs.values())))).size != rows * len(names):
             problem = f"model {quote(self.blueprint.choice.name)} returns {listing(outputs)}, and not one number a row."
             raise ConfigError(f"{problem}\nTo get all its outputs, use an infer runner's runner_result_dump_path.")
         values = (np.column_stack(found) if found else plain.reshape(rows, -1)).astype(np.float32)
-        if self.network.model.places:
-            values = ClickMetrics().predictions(values) * outputs["present"]
-        if not np.isfinite(values).all():
-            raise DataError("a prediction is not a finite number. Check for values far larger than those of training.")
-        return values
+        return finite(ClickMetrics().predictions(values) * outputs["present"] if self.signature.places else values)
 
-    def unseen(self, batch: Batch, slot: str) -> float | None:
-        """The share of a sparse slot's ids that have no row of their own."""
-        table = next((table for table in self.network.tables if slot in table.group.slots), None)
-        if table is None or not (ids := batch.slot(slot).values).size:
-            return None
-        lacking = table.find(ids, np.full(ids.size, table.group.space(slot), np.int32), create=False) < 0
-        transform = self.blueprint.transform
-        return float((lacking | (ids == transform.rare_id) if transform else lacking).mean())
+    def _names(self) -> tuple[str, ...]:
+        if places := self.network.model.places:
+            return tuple(f"prediction_{place}" for place in range(1, places + 1))
+        if not self.tasks[1:]:
+            return ("prediction",)
+        labels = self.blueprint.schema.labels
+        names = tuple(f"prediction_{labels[task.column(labels)]}" for task in self.tasks)
+        return names if len(set(names)) == len(names) else tuple(f"prediction_{task.output}" for task in self.tasks)
 
-    def layout(self, dialect: Dialect, without: Collection[str] = ()) -> Layout:
-        """For a model that was trained on a log or a text, that of a table with a column for each slot."""
-        blueprint, transform = self.blueprint, self.blueprint.transform
-        schema = blueprint.schema.only([name for name in blueprint.schema.inputs if name not in without])
-        layout = Layout(
-            schema=replace(schema, labels=(), real=()),
-            format="libfm" if blueprint.schema.sparse == ("features",) and self._took_libfm() else "slot",
-            padding=blueprint.padding,
-            hash_ids=blueprint.hash_ids,
-            rules=id_rules(self.network.model, schema),
-        )
-        if blueprint.log:
-            from slotrec.data.logs.columns import transform_of
-
-            transform = transform_of(blueprint.log, schema)
-        if transform is None:
-            return layout
-        if without:
-            features = {name: own for name, own in transform.recipe.features.items() if name not in without}
-            transform = replace(transform, recipe=replace(transform.recipe, features=features))
-        dialect = replace(dialect, header=transform.recipe.header if dialect.header is None else dialect.header)
-        schema = replace(transform.schema, labels=(), real=())
-        return replace(layout, schema=schema, format="table", table=Table(transform=transform, dialect=dialect))
-
-    def predict_files(
-        self, files: Sequence[DataFile], dialect: Dialect, keep: Sequence[str] = ()
-    ) -> Iterator[Predicted]:
-        if not (layout := self.layout(dialect, self.network.model.optional)).table:
-            return self._predict(_slot_rows(files, layout, keep))
-        from slotrec.data.sheets import SheetSplits, looked_at
-        from slotrec.data.sheets.blocks import columns_of
-        from slotrec.data.sheets.splits import places_of
-
-        splits, wanted = SheetSplits(looked_at(files, layout, keep)), [*columns_of(layout), *keep]
-        every = (splits[number] for number in range(len(splits)))
-        return self.predict_chunks(
-            ((s.file, load) for s in every for load in splits.loaders(s, places_of(s.file, wanted))), layout, keep
-        )
-
-    def predict_chunks(
-        self, loaders: Iterator[tuple[DataFile, Any]], layout: Layout, keep: Sequence[str] = ()
-    ) -> Iterator[Predicted]:
-        from slotrec.data.sheets.blocks import block_of
-
-        def read(task: tuple[DataFile, Any]) -> tuple[Batch, dict[str, Any]]:
-            chunk = task[1]()
-            if (block := block_of(chunk, task[0], layout)).bad_lines:
-                raise DataError(block.bad_lines[0].describe(layout))
-            if chunk.blank:
-                log.warning("%s: no prediction for %s with nothing but separators.", task[0], count(chunk.blank, "row"))
-            return block.rows, {name: chunk.columns[name] for name in keep}
-
-        workers = self.compute.threads // 2
-        return self._predict(ordered_map(read, loaders, workers=workers, depth=2 * workers + 2))
-
-    def _predict(self, rows: Any) -> Iterator[Predicted]:
-        with closing(rows), self.running() as run:
-            for number, (batch, kept) in enumerate(rows):
-                if not number:
-                    self._warn_of_new_ids(batch)
-                if len(batch):
-                    yield Predicted(self.values(run(batch), len(batch)), kept)
-
-    def _warn_of_new_ids(self, batch: Batch) -> None:
-        shares = {slot: self.unseen(batch, slot) or 0 for slot in batch.schema.sparse if len(batch) >= _TELLING_ROWS}
-        if new := [f"{quote(slot)} {share:.0%}" for slot, share in shares.items() if share >= _MANY_UNSEEN]:
-            advice = "If that is not expected, check how they are spelt; letter case counts."
-            log.warning(
-                "many of the first rows' ids are new to the model, or were rare: %s. %s", ", ".join(new[:8]), advice
-            )
-
-    def _took_libfm(self) -> bool:
-        datasets = self.checkpoint.manifest["config"]["dataset"].values()
-        return not any(dataset.get("sparse_slots") or dataset.get("outputs") for dataset in datasets)
-
-
-def _slot_rows(
-    files: Sequence[DataFile], layout: Layout, keep: Sequence[str]
-) -> Iterator[tuple[Batch, dict[str, Any]]]:
-    import pyarrow as pa
-
-    if wrong := [name for name in keep if name not in layout.schema.sparse]:
-        raise ConfigError(
-            f"--keep: the model has no sparse slot {quote(wrong[0])}.\n{suggest(wrong[0], layout.schema.sparse)}"
-        )
-    with closing(iter(Source("to predict", files, layout, batch_size=BLOCK_ROWS).read(threads=2))) as batches:
-        for batch, _ in batches:
-            bags = {name: batch.slot(name) for name in keep}
-            yield (
-                batch,
-                {n: pa.LargeListArray.from_arrays(b.offsets, b.values.view(np.uint64)) for n, b in bags.items()},
-            )
+    def _origin(self) -> Literal["slot", "libfm", "samples"]:
+        datasets = self._checkpoint.manifest["config"]["dataset"].values() if self._checkpoint else ()
+        keys = {key for dataset in datasets for key, value in dataset.items() if value}
+        if self.blueprint.schema.sparse == ("features",) and not keys & {"sparse_slots", "outputs"}:
+            return "libfm"
+        records = any(str(dataset.get("format")).lower() == "recordio" for dataset in datasets)
+        return "samples" if records or keys & {"data_converter", "pipe_command"} else "slot"

@@ -127,6 +127,12 @@ class Stepper:
             self.exchange.push(Update(prepared, pulls, gradients, lanes, loss_scale, rate_scale), self._lanes)
         return loss, {name: np.concatenate([np.atleast_1d(part[name]) for part in outputs]) for name in outputs[0]}
 
+    def inputs(self, batch: Batch) -> Inputs:
+        """What the model would be given, in scoring."""
+        prepared, rows = self.prepare(batch, (0, 0, 0)), slice(0, len(batch))
+        pulls = zip(prepared.lookups, self.exchange.pull(prepared), strict=True)
+        return self._inputs(prepared, [lookup.bags(rows, own.vectors, own.vectors) for lookup, own in pulls], rows)[0]
+
     def _run_kernel(
         self, prepared: Prepared, bags: list[Bags], rows: slice, lane: int, loss_scale: float
     ) -> tuple[float, Arrays]:

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from slotrec.config import Dataset, Job
 from slotrec.core import Batch
+from slotrec.core.cores import usable_cores
 from slotrec.core.wording import count, listing, quote
 from slotrec.data import DataFile, Holdout, Layout, Order, Source, Table
 from slotrec.data.sheet import dialect_of
 from slotrec.features import Recipe, Transform, fit_transform
 from slotrec.models.base import Labels
-from slotrec.training.compute import usable_cores
 from slotrec.training.feeds import Feed, periods_of
 
 log = logging.getLogger("slotrec")

@@ -4,15 +4,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
-from slotrec.checkpoint import BEST, Checkpoint, Shelf, find_checkpoints
+from slotrec.checkpoint import BEST, Checkpoint, Shelf, find_checkpoints, open_checkpoints
 from slotrec.config import Phase, Runner
 from slotrec.core import CheckpointError
-from slotrec.core.remote import AnyPath, exists
-from slotrec.core.wording import listing, pass_title, printable
+from slotrec.core.remote import AnyPath
+from slotrec.core.wording import listing, pass_title
 from slotrec.data import Source
 from slotrec.training.blueprint import Blueprint
 from slotrec.training.weights import Foreign, Tuning
+
+
+class Exports(Protocol):
+    """Where a task's bundles go, each by its name."""
+
+    def has(self, name: str, epoch: int) -> bool: ...
+
+    def export(self, checkpoint: Checkpoint, name: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Task:
     resumes: bool
     started: int
     tuning: Tuning
+    exports: Exports | None = None
 
     def title(self, dataset: str) -> str:
         return pass_title(self.runner.name, self.phase.name, dataset)
@@ -76,18 +86,3 @@ class Task:
         if found and not chosen:
             raise CheckpointError(f"none of {listing(found)} lies from start_epoch to before end_epoch. Correct those.")
         return chosen
-
-
-def open_checkpoints(path: AnyPath) -> list[Checkpoint]:
-    if found := find_checkpoints(path):
-        return [Checkpoint.open(path) for path in found]
-    place = printable(str(path.absolute()))
-    if not exists(path):
-        beside = find_checkpoints(path.parent)
-        raise CheckpointError(
-            f"{place} does not exist.\n" + (f"Beside it are {listing(beside)}." if beside else "Train a model first.")
-        )
-    children: list[AnyPath] = [*path.iterdir()] if path.is_dir() else []
-    inside = sorted(str(child) for child in children if find_checkpoints(child))
-    advice = f"Name one of {listing(inside)}." if inside else "Name a folder that slotrec or Paddle saved."
-    raise CheckpointError(f"{place} holds no checkpoint.\n{advice}")

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, Choices, DataError, Ragged, Vocabulary
+from slotrec.core.cores import usable_cores
 from slotrec.core.wording import count, quote
 from slotrec.data import Order, Source
 from slotrec.data.names import names_of
-from slotrec.training.compute import usable_cores
 from slotrec.training.trees import build_paths, profiles_of, read_paths
 
 log = logging.getLogger("slotrec")

@@ -120,7 +120,7 @@ def block_of(chunk: Chunk, file: DataFile, layout: Layout) -> Block:
     for name in scoring.segments:
         places, words = cells.words(name)
         notes[SEGMENT + name] = np.array(words, object)[places]
-    rows = Batch(layout.schema, _within_rules(rows, layout, cells), rows.dense, labels, notes)
+    rows = Batch(layout.schema, within_rules(rows, layout, cells), rows.dense, labels, notes)
     bad = [*chunk.bad, *((row, BadRow(partial(chunk.place, row), problem)) for row, problem in cells.faults.items())]
     if cells.faults:
         rows = take_rows(rows, np.delete(np.arange(chunk.rows), list(cells.faults)))
@@ -128,7 +128,7 @@ def block_of(chunk: Chunk, file: DataFile, layout: Layout) -> Block:
     return Block(rows, tally, [row for _, row in sorted(bad, key=lambda pair: pair[0])])
 
 
-def _within_rules(rows: Batch, layout: Layout, cells: Cells) -> Ragged:
+def within_rules(rows: Batch, layout: Layout, cells: Cells) -> Ragged:
     """What a model demands of its slots: a number of ids, or a closed vocabulary."""
     ids, slots = rows.ids, len(layout.schema.sparse)
     for number, slot in enumerate(layout.schema.sparse):

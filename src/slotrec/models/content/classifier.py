@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from slotrec.core import Schema, TableSpec
 from slotrec.metrics import Metric
-from slotrec.metrics.ranking import NO_SCORE, TopMetrics
+from slotrec.metrics.ranking import TopMetrics
 from slotrec.models.chooser import Cutoffs
 from slotrec.models.inputs import Inputs, Sequence
 from slotrec.models.layers import Dropout
@@ -33,6 +30,7 @@ class Classifier(Recommender):
         super().__init__(config, schema)
         require(schema.sparse, [config.text_slot], "hyper_parameters.text_slot")
         self.text_slot, self.dropout, std = config.text_slot, Dropout(config.dropout_rate), config.init_std
+        self.gives_chances = config.loss == "softmax"
         self.tables = {
             "word": TableSpec(dim=config.emb_dim, slots=(), sequences=(self.text_slot,), init_std=std),
             "item": TableSpec(dim=width, slots=(), sequences=(self.item_slot,), init_std=width**-0.5),
@@ -43,6 +41,3 @@ class Classifier(Recommender):
 
     def metrics(self) -> list[Metric]:
         return [TopMetrics(self.item_slot, self.cutoffs, accuracy=True)]
-
-    def _shown(self, scores: Tensor) -> Tensor:
-        return torch.where(scores > NO_SCORE, scores.softmax(1), scores) if self._options.loss == "softmax" else scores

@@ -1,7 +1,6 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
-import numpy as np
 from torch import Tensor, nn
 
 from slotrec.core import Batch, Choices, Ragged, Schema, TableSpec, Vocabulary
@@ -48,11 +47,7 @@ class Word2Vec(Recommender):
         """Negatives need only their output vectors, and the top list only the words'."""
         ids = Ragged.from_array(vocabulary.ids)
         super().adopt(replace(vocabulary, items=Batch.of_slots({self.item_slot: ids})))
-        self._words = vocabulary.items.with_slot(self.item_slot, ids)
-
-    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
-        batch = super().sample(batch, generator, training)
-        return batch if training else replace(batch, candidates=self._words)
+        self.offered = vocabulary.items.with_slot(self.item_slot, ids)
 
     def encode_query(self, inputs: Inputs) -> Tensor:
         return inputs.pooled("word", self.word_slot)
@@ -65,10 +60,11 @@ class Word2Vec(Recommender):
             outputs |= {"logit": cosine, "known": first & second}
         return outputs
 
-    def top(self, queries: Tensor, items: Tensor, inputs: Inputs) -> dict[str, Tensor]:
-        assert inputs.candidates is not None
-        words = nn.functional.normalize(self.encode_query(inputs.candidates))
-        return super().top(nn.functional.normalize(queries, dim=2), words, inputs)
+    def for_search(self, queries: Tensor) -> Tensor:
+        return nn.functional.normalize(queries, dim=2)
+
+    def searched(self, candidates: Inputs, items: Tensor) -> Tensor:
+        return nn.functional.normalize(self.encode_query(candidates))
 
     def metrics(self) -> list[Metric]:
         return [*super().metrics(), Spearman(SIMILARITY)]

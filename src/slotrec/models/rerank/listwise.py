@@ -45,6 +45,7 @@ class Listwise(Model):
         self.tables = {"item": TableSpec(dim=dim, slots=(), sequences=(self.items,), init_std=config.init_std)}
         self.tables |= self.context.tables
         self.places = schema.only([self.clicks]).dense_width
+        self.longest = {self.items: self.places}
         self.positions = nn.Parameter(config.init_std * torch.randn(self.places, dim))
         self.first = nn.Linear(self.context.width, size) if self.context.width else None
         self.dropout = Dropout(config.dropout_rate)

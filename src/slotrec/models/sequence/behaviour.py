@@ -50,10 +50,11 @@ class Behaviour(Model):
         self.dim, taken = sum(spec.dim for spec in self.tables.values()), (*self.histories, *self.items, *more, *taken)
         self.context = Context(schema, config.context_slots, taken, config.cat_emb_size, config.init_std)
         self.tables |= self.context.tables
+        self.aligned = tuple((self.histories[0], slot) for slot in self.histories[1:])
 
     def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
-        for slot in self.histories[1:]:
-            check_aligned(batch, self.histories[0], slot)
+        for pair in self.aligned:
+            check_aligned(batch, *pair)
         return batch
 
     def history(self, inputs: Inputs, slots: tuple[str, ...] = ()) -> Sequence:

@@ -1,14 +1,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slotrec.core import Batch, ConfigError, Schema, TableSpec
+from slotrec.core import ConfigError, Schema, TableSpec
 from slotrec.models.inputs import Inputs
 from slotrec.models.options import Act, Few, Share, Size, Slots, require
-from slotrec.models.sequence.behaviour import Behaviour, BehaviourOptions, check_aligned
+from slotrec.models.sequence.behaviour import Behaviour, BehaviourOptions
 from slotrec.models.sequences import Block, Positions, SelfAttention, masked_mean
 
 
@@ -36,6 +35,7 @@ class BST(Behaviour):
             if len(self.given) != 2:
                 raise ConfigError("position_slots names the history's and then the item's. Name two, or none.")
             require(schema.sparse, self.given, "hyper_parameters.position_slots")
+            self.aligned += ((self.histories[0], self.given[0]),)
             self.tables["position"] = TableSpec(
                 dim=size, slots=self.given[1:], sequences=self.given[:1], init_std=config.init_std
             )
@@ -48,11 +48,6 @@ class BST(Behaviour):
             for _ in range(config.n_encoder_layers)
         )
         self.deep = config.mlp(3 * (self.dim + size) + self.context.width)
-
-    def sample(self, batch: Batch, generator: np.random.Generator, training: bool) -> Batch:
-        for slot in self.given[:1]:
-            check_aligned(batch, self.histories[0], slot)
-        return super().sample(batch, generator, training)
 
     def forward(self, inputs: Inputs) -> Tensor:
         vectors, mask = self.history(inputs)

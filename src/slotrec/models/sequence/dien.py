@@ -21,12 +21,24 @@ class AUGRU(nn.Module):
         self.input, self.state = nn.Linear(dim, 3 * dim), nn.Linear(dim, 3 * dim, bias=False)
 
     def forward(self, x: Tensor, weights: Tensor) -> Tensor:
-        state, dim = torch.zeros_like(x[:, 0]), x.shape[2]
-        for given, weight in zip(self.input(x).unbind(1), weights[:, :, None].unbind(1), strict=True):
-            (gates, new), (own_gates, own_new) = (part.split(2 * dim, dim=1) for part in (given, self.state(state)))
-            update, reset = (gates + own_gates).sigmoid().chunk(2, dim=1)
-            state = state + weight * update * ((new + reset * own_new).tanh() - state)
+        state, given = torch.zeros_like(x[:, 0]), self.input(x)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]  # which would unroll the loop
+            return torch.jit.script(_steps)(state, given, weights, self.state.weight)
+        for own, weight in zip(given.unbind(1), weights.unbind(1), strict=True):
+            state = _step(state, own, weight, self.state.weight)
         return state
+
+
+def _step(state: Tensor, given: Tensor, weight: Tensor, matrix: Tensor) -> Tensor:
+    ours, theirs = nn.functional.linear(state, matrix).chunk(3, dim=1), given.chunk(3, dim=1)
+    update, reset = (theirs[0] + ours[0]).sigmoid(), (theirs[1] + ours[1]).sigmoid()
+    return state + weight[:, None] * update * ((theirs[2] + reset * ours[2]).tanh() - state)
+
+
+def _steps(state: Tensor, given: Tensor, weights: Tensor, matrix: Tensor) -> Tensor:
+    for position in range(given.shape[1]):
+        state = _step(state, given[:, position], weights[:, position], matrix)
+    return state
 
 
 class DIEN(Behaviour):

@@ -7,14 +7,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from slotrec.core import Batch, Choices, ConfigError, Ragged, Schema, TableSpec, Vocabulary
-from slotrec.metrics.ranking import NO_SCORE
+from slotrec.core.tree import Ints, Scores, beam_search, levels_of
+from slotrec.core.vocabulary import SEEN
 from slotrec.models.base import Outputs
-from slotrec.models.chooser import SEEN, Chooser, TopOptions, history_of
+from slotrec.models.chooser import Chooser, TopOptions, history_of
 from slotrec.models.context import Context
 from slotrec.models.inputs import Inputs
 from slotrec.models.options import DeepOptions, Size, Sizes, Slot, Slots
 from slotrec.models.sequences import ActivationUnit, masked_mean
-from slotrec.models.tree.levels import Level, levels_of
 
 _NODES = "tree.nodes"
 _PAIRS_AT_ONCE = 1 << 16  # of a node and a position of the history
@@ -55,8 +55,7 @@ class TDM(Chooser):
     def adopt(self, vocabulary: Vocabulary) -> None:
         super().adopt(vocabulary)
         assert vocabulary.paths is not None
-        self._levels: list[Level] = levels_of(vocabulary.paths)
-        self.levels = nn.ModuleList(self._levels)
+        self._levels = levels_of(vocabulary.paths)
         self._draws = self._negatives + self._negatives[-1:] * len(self._levels)
         sizes = [1 + draws * (level.ids.size > 1) for level, draws in zip(self._levels, self._draws, strict=False)]
         self.register_buffer("on_path", torch.cat([torch.eye(1, size)[0] for size in sizes]), persistent=False)
@@ -84,27 +83,19 @@ class TDM(Chooser):
         users = []
         for slot in self.history:
             assert self.attention is not None
-            vectors, mask = inputs.sequence("item", slot)
-            size = nodes.shape[1] if self.training else max(_PAIRS_AT_ONCE // mask.numel(), 1)
-            users.append(torch.cat([self.attention(vectors, mask, own) for own in nodes.split(size, dim=1)], dim=1))
+            users.append(self.attention(*inputs.sequence("item", slot), nodes))
         if self.project:
             users.append(self.project(torch.cat(self.context.parts(inputs), dim=1))[:, None].expand_as(nodes))
         every = torch.cat([nodes, *users, *(user * nodes for user in users)], dim=2)
         return self.deep(every.flatten(0, 1)).view(nodes.shape[:2])
 
     def search(self, inputs: Inputs) -> dict[str, Tensor]:
-        """`places` are the beam's in its level, or -1."""
-        places, leaves, (rows, seen) = self.item_ids.new_zeros(len(inputs), 1), self._levels[-1], self.seen(inputs)
-        for level in self._levels:
-            places = level.children_of[places].masked_fill(places[:, :, None] < 0, -1).flatten(1)
-            if level is leaves:
-                keys = torch.arange(len(places), device=places.device)[:, None] * len(leaves.nodes) + places
-                places = places.masked_fill(torch.isin(keys, rows * len(leaves.nodes) + seen), -1)
-            width = min(self.top_size, len(leaves.nodes)) if level is leaves else max(self.beam, self.top_size)
-            if level is leaves or places.shape[1] > width:
-                scores = self.score(inputs, inputs.lookup("item", level.nodes[places])).masked_fill(
-                    places < 0, NO_SCORE
-                )
-                scores, best = scores.topk(width, dim=1)
-                places = places.gather(1, best)
-        return {"top": leaves.nodes[places], "top_scores": scores}
+        def score(nodes: Ints) -> Scores:
+            size = max(_PAIRS_AT_ONCE // (len(inputs) * longest), 1)
+            parts = inputs.lookup("item", torch.from_numpy(nodes)).split(size, dim=1)
+            return torch.cat([self.score(inputs, part) for part in parts], dim=1).cpu().numpy()
+
+        longest = max((inputs.sequence("item", slot).mask.shape[1] for slot in self.history), default=1)
+        rows, places = (own.cpu().numpy() for own in self.seen(inputs))
+        ids, scores = beam_search(self._levels, score, len(inputs), (rows, places), self.beam, self.top_size)
+        return {"top": torch.from_numpy(ids), "top_scores": torch.from_numpy(scores)}

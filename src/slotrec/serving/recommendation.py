@@ -1,8 +1,8 @@
-"""A checkpoint's best items for each user of a log, each line of a text, or each row, in users' own ids."""
+"""A model's best items for each user of a log, each line of a text, or each row, in users' own ids."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from slotrec.config import Dataset
-from slotrec.core import Batch, ConfigError, Ragged, Schema
+from slotrec.core import ConfigError
+from slotrec.core.vocabulary import NO_SCORE
 from slotrec.core.wording import quote
 from slotrec.data import DataFile, Source
 from slotrec.data.logs import SequenceRows, TextRows
 from slotrec.data.names import spelt
 from slotrec.data.sheet import Dialect
 from slotrec.data.sheets.splits import in_encoding
-from slotrec.metrics.ranking import NO_SCORE
-from slotrec.models.chooser import Chooser
-from slotrec.training.prediction import Predicted, Scorer
-from slotrec.training.step import Stepper
+from slotrec.serving.scoring import Predicted, Scorer
 
 MOST = 10_000
 _ROWS = 512
@@ -30,35 +28,32 @@ def recommend(
     scorer: Scorer, files: Sequence[DataFile], dialect: Dialect, top: int
 ) -> tuple[list[str], Iterator[Predicted]]:
     """The names of the columns before the score, and the rows. A user's come together, the best first."""
-    model = scorer.network.model
-    if not isinstance(model, Chooser):
-        problem = f"model {quote(scorer.blueprint.choice.name)} scores the rows that it is given, and chooses no items."
+    if not scorer.signature.choices:
+        problem = f"model {quote(scorer.signature.model)} scores the rows that it is given, and chooses no items."
         raise ConfigError(f"{problem}\nUse predict, on a row for each candidate.")
     if not isinstance(top, int) or not 1 <= top <= MOST:
         raise ConfigError(f"top is a whole number from 1 to {MOST:,}, and not {quote(top)}.")
-    queries, users = _queries(scorer, model, files, dialect)
+    queries, users = _queries(scorer, files, dialect)
     names = ["row" if users is None else "user", "rank", "item"]
 
     def parts() -> Iterator[Predicted]:
-        model.top_size, before = top, 0
-        with (stepper := Stepper(scorer.network, scorer.compute, False)).running(), closing(queries):
+        before = 0
+        with scorer.choosing(top) as choose, closing(queries):
             for batch in queries:
-                outputs = stepper.step(stepper.prepare(_completed(batch, scorer.blueprint.schema), (0, 0, 0)))[1]
-                rows, ranks = np.nonzero(outputs["top_scores"] > NO_SCORE)
+                ids, scores = choose(batch)
+                rows, ranks = np.nonzero(scores > NO_SCORE)
                 who = pa.array(before + 1 + rows) if users is None else _own(batch.slot("user").firsts()[rows], users)
-                columns = who, pa.array(ranks + 1), _own(outputs["top"][rows, ranks], model.vocabulary.names)
-                yield Predicted(outputs["top_scores"][rows, ranks][:, None], dict(zip(names, columns, strict=True)))
+                columns = who, pa.array(ranks + 1), _own(ids[rows, ranks], scorer.item_names)
+                yield Predicted(scores[rows, ranks][:, None], dict(zip(names, columns, strict=True)))
                 before += len(batch)
 
     return names, parts()
 
 
-def _queries(
-    scorer: Scorer, model: Chooser, files: Sequence[DataFile], dialect: Dialect
-) -> tuple[Any, dict[int, str] | None]:
+def _queries(scorer: Scorer, files: Sequence[DataFile], dialect: Dialect) -> tuple[Any, dict[int, str] | None]:
     """Batches without the item, and the names of their users if they have any."""
-    if not (log := scorer.blueprint.log):
-        layout = scorer.layout(dialect, without={*model.choices.attributes} - {model.choices.slot} | {model.item_slot})
+    if not (log := scorer.signature.log):
+        layout = scorer.signature.layout(dialect, scorer.signature.item_slots)
         rows = Source("to choose for", files, layout, batch_size=_ROWS).read(threads=2)
         return (batch for batch, _ in rows), None
     given = {key: value for key, value in asdict(dialect).items() if value is not None}
@@ -68,15 +63,6 @@ def _queries(
         return TextRows(dataset, files).queries(), None
     converter = SequenceRows(dataset, ())
     return converter.queries(files), spelt(converter.spellings(files, "user")) if "user" in converter.outputs else None
-
-
-def _completed(batch: Batch, schema: Schema) -> Batch:
-    """With the item's own slots, which are empty."""
-    for slot in (slot for slot in schema.sparse if slot not in batch.schema.sparse):
-        batch = batch.with_slot(slot, Ragged.from_array(np.empty((len(batch), 0))))
-    more = tuple(slot for slot in schema.dense if slot not in batch.schema.dense)
-    dense = np.pad(batch.dense, ((0, 0), (0, sum(slot.width for slot in more))))
-    return replace(batch, schema=replace(batch.schema, dense=batch.schema.dense + more), dense=dense)
 
 
 def _own(ids: NDArray[np.int64], names: Any) -> Any:

@@ -1,0 +1,120 @@
+"""`slotrec export`."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import cast, get_args
+
+from slotrec.api.judging import is_config, job_and_scorer, judged_rows
+from slotrec.api.predictor import newest_bundle
+from slotrec.core import ConfigError, SlotrecError
+from slotrec.core.remote import is_url
+from slotrec.core.wording import count, listing, printable, quote
+from slotrec.data import Scoring, Source
+from slotrec.export.bundles import export_bundle
+from slotrec.export.examples import Examples
+from slotrec.export.series import source_of
+from slotrec.export.single_file import single_file
+from slotrec.recordio.files import Output
+from slotrec.serving.bundle import Bundle
+from slotrec.serving.extras import need
+from slotrec.serving.format import bundles_in
+from slotrec.tables.frozen import Precision
+from slotrec.training.prediction import NetworkScorer
+from slotrec.training.scores import metrics_of
+
+log = logging.getLogger("slotrec")
+
+Rows = Callable[[], AbstractContextManager[Source]]
+
+_JUDGED_ROWS, _MADE_UP_ROWS = 1_000_000, 500
+
+
+def export(
+    path: str, out: str, precision: str | None, base: str | None, single: bool, data: str | None, model: Path | None
+) -> list[str]:
+    """Returns lines on what rounding the tables has changed."""
+    if precision is not None and (precision := precision.lower()) not in get_args(Precision):
+        raise ConfigError(f"--precision is one of {listing(get_args(Precision))}, and not {quote(precision)}.")
+    if is_url(out):
+        raise ConfigError(f"--out {printable(out)}: export to a folder of this machine, and copy that.")
+    if single and base:
+        raise ConfigError("--single-file holds all rows, and so takes no --base.")
+    if bundles_in(Path(path)):
+        raise ConfigError(f"{printable(path)} is exported already. Name a checkpoint.")
+    for package in ("onnx", "onnxruntime"):
+        need(package)
+    target = _single_target(Path(out)) if single else Path(out)
+    under = Bundle.open(newest_bundle(base)) if base else None
+    chosen = cast(Precision, precision or (under.manifest["precision"] if under else "fp32"))
+    job, scorer = job_and_scorer(path, model)
+    changes = (
+        _changes(scorer, lambda: judged_rows(job(), scorer, data, is_config(path)), bool(data))
+        if chosen != "fp32" or data
+        else list
+    )
+    if single:
+        _write(target, single_file(scorer, chosen))
+    else:
+        export_bundle(scorer, target, chosen, source_of(scorer.checkpoint), under)
+    return [f"{chosen}: {line}" for line in changes()]
+
+
+def _single_target(out: Path) -> Path:
+    return out if out.suffix.lower() == ".onnx" and not out.is_dir() else out / "model.onnx"
+
+
+def _write(path: Path, data: bytes) -> None:
+    with suppress(OSError):  # writing will tell
+        path.parent.mkdir(parents=True, exist_ok=True)
+    (file := Output(path)).write(data)
+    file.commit()
+    log.info("Exported %s: %.1f MB.", printable(str(path)), len(data) / 1e6)
+
+
+def _changes(scorer: NetworkScorer, rows: Rows, asked: bool) -> Callable[[], list[str]]:
+    """Measures the scorer now, and gives the function that tells how it has changed since."""
+    try:
+        before = (measure := partial(_metrics, scorer, rows))()
+    except SlotrecError as error:
+        if asked:
+            raise
+        log.warning(
+            "%s\nSo no metric is compared. For that, name labelled rows with --data.", str(error).splitlines()[0]
+        )
+        with scorer.scoring() as score:
+            scores = score(batch := Examples(scorer).batch(_MADE_UP_ROWS, 1, 1))
+
+        def moved() -> list[str]:
+            with scorer.scoring() as score:
+                return [f"scores of {len(batch)} made-up rows move by up to {abs(score(batch) - scores).max():.2g}"]
+
+        return moved
+
+    def changed() -> list[str]:
+        (where, old), (_, new) = before, measure()
+        names = [name for name in old if name.endswith(("auc", "logloss"))] or list(old)
+        return [
+            f"{name} {old[name]:.6f} -> {new[name]:.6f} ({new[name] - old[name]:+.6f}) on {where}" for name in names
+        ]
+
+    return changed
+
+
+def _metrics(scorer: NetworkScorer, opened: Rows) -> tuple[str, dict[str, float]]:
+    with opened() as source:
+        scoring, rows = Scoring(judged=source.layout.scoring.judged), 0
+        metrics = metrics_of(scorer.network.model, scoring, False)
+        with scorer.stepping() as step, closing(iter(source.quietly().read(threads=scorer.threads))) as batches:
+            for batch, _ in batches:
+                batch, outputs = step(batch)
+                for metric in metrics:
+                    metric.update(outputs, batch)
+                if (rows := rows + len(batch)) >= _JUDGED_ROWS:
+                    break
+    found = {name: value for metric in metrics for name, value in metric.result().items() if value is not None}
+    if not found:
+        raise ConfigError(f"dataset {quote(source.name)} gives no metric.")
+    return f"{count(rows, 'row')} of {quote(source.name)}", found

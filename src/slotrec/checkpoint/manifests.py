@@ -1,0 +1,95 @@
+"""A folder that exists only once its manifest is written: the sizes and checksums of its files, and of itself."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slotrec.core import CheckpointError
+from slotrec.core.remote import AnyPath, RemotePath, is_file, size_of
+from slotrec.core.version import __version__
+from slotrec.core.wording import printable, quote
+
+_LARGEST = 64 << 20
+
+
+class UnknownVersionError(CheckpointError):
+    """Not damage: resuming must not fall back past it."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """`noun` is what such a folder is called, and `file` the name of its manifest."""
+
+    noun: str
+    file: str
+    version: int
+
+    def manifest(self, about: Mapping[str, Any], files: Mapping[str, Any]) -> dict[str, Any]:
+        """As `read` will give it."""
+        head = {"format": f"slotrec-{self.noun}", "version": self.version, "written_by": __version__}
+        return json.loads(json.dumps({**head, **about, "files": files}))
+
+    def write(self, folder: AnyPath, manifest: Mapping[str, Any]) -> None:
+        data = json.dumps({**manifest, "sha256": digest_of(manifest)}, indent=1).encode()
+        if isinstance(folder, RemotePath):
+            return write_file(folder / self.file, data)
+        write_file(folder / f".{self.file}", data)
+        (folder / f".{self.file}").replace(folder / self.file)
+        sync_folder(folder)
+
+    def read(self, folder: AnyPath) -> dict[str, Any]:
+        """Once it is known to be whole, and its files to have their sizes."""
+        try:
+            with (folder / self.file).open("rb") as file:
+                manifest = json.loads(file.read(min(size_of(folder / self.file), _LARGEST)))
+        except OSError as error:
+            raise self.damaged(folder, f"{self.file} cannot be read ({error.strerror})") from None
+        except (ValueError, RecursionError):
+            raise self.damaged(folder, f"{self.file} is not whole JSON") from None
+        if not isinstance(manifest, dict) or manifest.get("format") != f"slotrec-{self.noun}":
+            raise self.damaged(folder, f"{self.file} is not slotrec's")
+        if manifest.get("version") != self.version:
+            raise UnknownVersionError(
+                f"{printable(str(folder))}: the {self.noun} has format version {quote(manifest.get('version'))}, and "
+                f"slotrec {__version__} reads version {self.version}.\nUpgrade slotrec."
+            )
+        if manifest.pop("sha256", None) != digest_of(manifest):
+            raise self.damaged(folder, f"{self.file} does not match its checksum")
+        for part, about in manifest["files"].items():
+            if Path(name := about.get("stored_as", part)).name != name or not is_file(folder / name):
+                raise self.damaged(folder, f"{printable(name)} is missing")
+            if (size := size_of(folder / name)) != about["bytes"]:
+                raise self.damaged(folder, f"{printable(name)} has {size:,} bytes instead of {about['bytes']:,}")
+        return manifest
+
+    def damaged(self, folder: AnyPath, problem: str) -> CheckpointError:
+        return CheckpointError(
+            f"{printable(str(folder))}: not a complete slotrec {self.noun}: {problem}.\n"
+            "Copy it again, or use another one."
+        )
+
+
+def digest_of(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def write_file(path: AnyPath, data: bytes) -> None:
+    if isinstance(path, RemotePath):
+        return path.write_bytes(data)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: AnyPath) -> None:
+    if os.name == "posix" and isinstance(folder, Path):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

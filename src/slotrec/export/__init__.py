@@ -1,0 +1,1 @@
+"""From a checkpoint to a bundle, or to one ONNX file."""

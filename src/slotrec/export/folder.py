@@ -1,0 +1,83 @@
+"""Writing a bundle's folder, which a server may be reading meanwhile."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from slotrec.checkpoint.shelf import lock
+from slotrec.core import CheckpointError, ConfigError, TrainingError
+from slotrec.core.wording import printable
+from slotrec.serving.format import FORMAT, bundles_in, is_bundle
+
+_OURS = re.compile(rf"(dense|query|features|items|table-[0-9]+)\.[0-9a-f]{{8}}\.(onnx|safetensors)|\.{FORMAT.file}")
+
+
+class Draft:
+    """Its files have names of their own, so the bundle that is there stays whole until the manifest is replaced."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files, self._tag = folder, dict[str, dict[str, Any]](), os.urandom(4).hex()
+        self.published = False
+
+    def add(self, part: str, pieces: Iterable[bytes]) -> None:
+        name, digest, size = part.replace(".", f".{self._tag}."), hashlib.sha256(), 0
+        self.files[part] = {"stored_as": name}
+        with (self.folder / name).open("wb") as file:
+            for piece in pieces:
+                digest.update(piece)
+                size += file.write(piece)
+            file.flush()
+            os.fsync(file.fileno())
+        self.files[part] |= {"bytes": size, "sha256": digest.hexdigest()}
+
+    def publish(self, manifest: dict[str, Any]) -> None:
+        FORMAT.write(self.folder, manifest)
+        self.published = True
+
+    def clear_up(self) -> None:
+        """Whichever has lost: the earlier bundle and what a killed export left, or itself."""
+        own = {about["stored_as"] for about in self.files.values()}
+        for path in self.folder.iterdir():
+            if _OURS.fullmatch(path.name) and (path.name in own) != self.published:
+                with suppress(OSError):  # Windows keeps a file that is mapped
+                    path.unlink()
+
+
+def check_folder(folder: Path) -> None:
+    place = printable(str(folder))
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise ConfigError(f"{place} is a file, and a bundle is a folder. Name another.")
+    if folder.is_dir() and not is_bundle(folder):
+        if bundles_in(folder):
+            raise ConfigError(f"{place} holds bundles. Name a new folder inside it, as {place}/NAME.")
+        if not all(path.name.startswith(".") or _OURS.fullmatch(path.name) for path in folder.iterdir()):
+            raise ConfigError(f"{place} holds other files. Name a new folder, or a bundle to replace.")
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    place, existed = printable(str(folder)), os.path.lexists(folder)
+    try:
+        check_folder(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            if os.name == "posix":
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                lock(descriptor, CheckpointError(f"{place}: another export is writing here.\nWait for it."))
+            draft = Draft(folder)
+            try:
+                yield draft
+            finally:
+                draft.clear_up()
+                if not (existed or draft.published):
+                    with suppress(OSError):
+                        folder.rmdir()
+    except OSError as error:
+        raise TrainingError(
+            f"{place}: the bundle could not be written: {error.strerror}.\n"
+            "What was there is whole. Make room, or name another folder."
+        ) from None

@@ -1,0 +1,135 @@
+"""A model's dense part as ONNX, by running it once on tensors that stand for any batch."""
+
+import io
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from slotrec.core import ConfigError, Schema
+from slotrec.core.wording import printable, quote
+from slotrec.export.rewrites import Rewrites
+from slotrec.metrics.click import RealMetrics
+from slotrec.models.inputs import Inputs, Looked
+from slotrec.serving.extras import need
+from slotrec.serving.graphs import Feeds
+from slotrec.training.prediction import NetworkScorer
+
+OPSET = 17
+LARGEST_GRAPH = 2**31 - 2**24  # bytes; ONNX is a protobuf message
+
+_exporter = threading.Lock()  # torch's keeps its state in globals
+
+
+class TracedInputs(Inputs):
+    """Made of a graph's inputs, with no size that is a Python number."""
+
+    def __init__(self, scorer: NetworkScorer, slots: tuple[str, ...], feeds: Mapping[str, Tensor]) -> None:
+        self.schema, self.candidates, self.dense = scorer.signature.inputs, None, feeds["dense"]
+        self._slots, self._feeds, self._tables = slots, feeds, dict[str, Looked]()
+        for number, table in enumerate(scorer.network.tables):
+            group, spans, start = table.group, {}, len(table.group.pooled)
+            for read in group.unpooled:
+                length = read.length or self.lengths(read.slot).max().clamp(min=1)
+                stop: Any = None if read is group.unpooled[-1] else start + length
+                spans[read.slot], start = slice(start, stop), stop
+            every = np.arange(group.spec.size or 0) if group.spec.whole else None
+            whole = None if every is None else torch.from_numpy(table.vectors(every, np.zeros(every.size, np.int32)))
+            for name, columns in group.columns.items():
+                fields = feeds[f"table_{number}"]
+                fields = fields[:, :, columns] if len(group.specs) > 1 else fields
+                self._tables[name] = Looked(
+                    fields, group.pooled, spans, {}, None if whole is None else whole[:, columns]
+                )
+
+    def _mask(self, looked: Looked, slot: str, vectors: Tensor) -> Tensor:
+        return torch.arange(vectors.shape[1]) < self.lengths(slot)[:, None]
+
+    def ids(self, slot: str) -> Tensor:
+        return self._feeds[f"ids_{self._slots.index(slot)}"]
+
+    def lengths(self, slot: str) -> Tensor:
+        return self._feeds["lengths"][:, self._slots.index(slot)]
+
+    @property
+    def weight(self) -> None:
+        return None
+
+    def lookup(self, table: str, ids: Tensor, slot: str | None = None) -> NoReturn:
+        raise ConfigError("it looks rows up within forward, and a graph is given its rows beforehand.")
+
+    def label(self, name: str | int | None = None) -> NoReturn:
+        raise ConfigError("its forward reads a label, which a request does not have.")
+
+
+class _Traced(nn.Module):
+    def __init__(self, model: nn.Module, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model, self._function = model, function
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return self._function(*tensors)
+
+
+def traced(
+    scorer: NetworkScorer, slots: tuple[str, ...], feeds: Feeds, output: str,
+    function: Callable[[Inputs, Mapping[str, Tensor]], Tensor],
+) -> bytes:  # fmt: skip
+    """`feeds` are an example, in which no free size is 1."""
+
+    def run(*tensors: Tensor) -> Tensor:
+        named = dict(zip(feeds, tensors, strict=True))
+        with Rewrites():
+            return function(TracedInputs(scorer, slots, named), named)
+
+    need("onnx")
+    fixed = {
+        f"table_{number}"
+        for number, table in enumerate(scorer.network.tables)
+        if all(read.length for read in table.group.unpooled)
+    } | {"dense", "lengths"}
+    axes = {name: {0: "batch"} | ({} if name in fixed else {1: f"{name}_length"}) for name in feeds}
+    model, file = scorer.network.model, cast(Any, io.BytesIO())
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > LARGEST_GRAPH:
+        raise not_exportable(scorer, "its dense weights pass ONNX's limit of 2 GiB.")
+    try:
+        with _exporter, warnings.catch_warnings(action="ignore"), torch.no_grad():
+            torch.onnx.export(
+                _Traced(model, run).eval(), tuple(map(torch.from_numpy, feeds.values())), file, dynamo=False,
+                opset_version=OPSET, input_names=list(feeds), output_names=[output],
+                dynamic_axes=axes | {output: {0: "batch"}},
+            )  # fmt: skip
+    except (ConfigError, RuntimeError) as error:
+        raise not_exportable(scorer, printable(str(error).strip().splitlines()[0][:300])) from None
+    return file.getvalue()
+
+
+def not_exportable(scorer: NetworkScorer, why: str) -> ConfigError:
+    advice = "docs/bundles.md says what a model must keep to. Its checkpoint can still predict."
+    return ConfigError(f"model {quote(scorer.signature.model)} cannot be exported: {why}\n{advice}")
+
+
+def predictions(scorer: NetworkScorer, inputs: Inputs) -> Tensor:
+    """[batch, names], as `NetworkScorer.values` gives them."""
+    returned, schema = scorer.network.model(inputs), scorer.signature.schema
+    outputs = {"logit": returned} if isinstance(returned, Tensor) else returned
+    if not scorer.tasks:
+        plain = outputs.get("logit", next(iter(outputs.values()))).reshape(-1, len(scorer.signature.names))
+        return _sigmoid(plain) * outputs["present"] if scorer.signature.places else plain.float()
+    columns = [_of_task(task, outputs[task.output], schema) for task in scorer.tasks]
+    return torch.cat(columns, dim=1) if columns[1:] else columns[0]
+
+
+def _of_task(task: Any, output: Tensor, schema: Schema) -> Tensor:
+    scores = output.reshape(-1, width := int(output[0].numel()))
+    scores = scores[:, (column := task.column(schema.labels)) : column + 1] if width > 1 else scores
+    return task.mean + task.std * scores if isinstance(task, RealMetrics) else _sigmoid(scores)
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    """ONNX Runtime's own is right to 1e-7, which would make ties of small chances."""
+    return (1 + (-logits).exp()).reciprocal()

@@ -1,0 +1,1 @@
+"""A bundle behind HTTP. It needs no torch."""

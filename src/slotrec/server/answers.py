@@ -1,0 +1,220 @@
+"""From a request's body to its answer, with one bundle."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json, to_json
+
+from slotrec.core import Batch, Schema
+from slotrec.core.vocabulary import NO_SCORE, SEEN
+from slotrec.core.wording import quote, suggest
+from slotrec.server.refusals import RefusalError
+from slotrec.server.settings import LONGEST_SEQUENCE, MOST_IDS, MOST_NESTED, MOST_TOP, Settings
+from slotrec.serving.bundle import Bundle
+from slotrec.serving.rows import Lacking, Row, RowError, RowReader, reader_of
+
+Body = dict[str, Any]
+Observer = Callable[[Bundle, Batch, Lacking], None]
+
+_NOT_MARKS = bytes(set(range(256)) - set(b'"[]{}'))
+_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_CONTEXT_BODIES = 4  # a context, once for each candidate, is at most so many of the largest bodies
+_KINDS = {list: "a list", dict: "an object", int: "a whole number", str: "a text"}
+
+
+def parsed(data: bytes) -> Body:
+    try:
+        body = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" not in str(error):
+            raise RefusalError(
+                400, f"the body is not JSON in UTF-8: {error}. A missing value is null, not NaN."
+            ) from None
+        body = None
+    if _is_too_deep(data):
+        raise RefusalError(422, f"the body nests lists and objects more than {MOST_NESTED} deep, which is the limit.")
+    if not isinstance(body, dict):
+        raise RefusalError(422, 'the body is not an object. Write it as {"rows": [{"FIELD": VALUE}]}; see /docs.')
+    return body
+
+
+def _is_too_deep(data: bytes) -> bool:
+    """Each round takes away the innermost pairs of brackets."""
+    plain = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    marks = plain.translate(_BRACKETS, _NOT_MARKS).replace(b'""', b"")
+    marks = b"".join(marks.split(b'"')[::2])
+    for _ in range(MOST_NESTED):
+        marks = marks.replace(b"[]", b"")
+    return bool(marks)
+
+
+class Answers:
+    def __init__(self, bundle: Bundle, settings: Settings, observe: Observer) -> None:
+        self.bundle, self._signature, self._settings, self._observe = bundle, bundle.signature, settings, observe
+        self._reader = bundle.reader
+
+    def predict(self, body: Body) -> Body:
+        _check_keys(body, ("rows",))
+        if not (rows := self._rows(body, "rows")):
+            return {"predictions": []}
+        with _blaming(lambda _: "rows"):
+            values = self.bundle.score(self._batch(self._reader, self._reader.named(rows)))
+        return {"predictions": (values if values.shape[1] > 1 else values[:, 0]).tolist()}
+
+    def rank(self, body: Body) -> Body:
+        _check_keys(body, ("context", "candidates", "k", "by"))
+        if self._signature.places:
+            raise RefusalError(
+                422, f"model {self._signature.model} scores whole lists. Send each as a row to /v1/predict."
+            )
+        context, candidates, names = (
+            _value(body, "context", dict, {}),
+            self._rows(body, "candidates"),
+            self._signature.names,
+        )
+        top, by = _top(body, MOST_TOP), _value(body, "by", str, names[0])
+        if by not in names:
+            raise RefusalError(422, f"by: there is no prediction {quote(by)}. {suggest(by, names)}", "by")
+        if not candidates:
+            return {"results": []}
+        if len(to_json(context)) * len(candidates) > (most := _CONTEXT_BODIES * self._settings.most_bytes):
+            raise RefusalError(
+                413, f"the context, once for each candidate, passes the limit of {most:,} bytes. Send fewer."
+            )
+        context, rows = self._joined(context, candidates)
+        with _blaming(lambda error: "context" if error.field in context else "candidates"):
+            values = self.bundle.score(self._batch(self._reader, rows))
+        order = np.argsort(-(scores := values[:, names.index(by)]), kind="stable")[:top]
+        results = [{"index": i, "score": s} for i, s in zip(order.tolist(), scores[order].tolist(), strict=True)]
+        for result in results if names[1:] else ():
+            result["predictions"] = values[result["index"]].tolist()
+        return {"results": results}
+
+    def _joined(self, context: Row, candidates: list[Any]) -> tuple[Row, Sequence[Row]]:
+        with _blaming(lambda _: "context"):
+            given = self._reader.named([context], self._reader.fields)[0]
+        with _blaming(lambda _: "candidates"):
+            named = self._reader.named(candidates, given)
+            rows = [{**given, **own} for own in named]
+            for number, (row, own) in enumerate(zip(rows, named, strict=True)):
+                if len(row) < len(given) + len(own):
+                    twice = next(name for name in own if name in given)
+                    raise RowError(number, twice, "the context has it too.\nGive it in one of the two.")
+        if len(given) < len(context):
+            with _blaming(lambda _: "context"):
+                self._reader.named([context], {name for own in named for name in own})
+        return given, rows
+
+    def retrieve(self, body: Body) -> Body:
+        _check_keys(body, ("context", "k", "exclude"))
+        if not self.bundle.search:
+            raise RefusalError(422, f"model {self._signature.model} chooses no items. Send its candidates to /v1/rank.")
+        top, context = _top(body, 10), _value(body, "context", dict)
+        with _blaming(lambda _: "context"):
+            batch = self._batch(self.query_reader, rows := self.query_reader.named([context]))
+        seen = [self._seen(_value(body, "exclude", list, []), "exclude")]
+        if self._passes_over_history:
+            seen.append(self._seen(rows[0].get("history"), "context.history"))
+        values = np.concatenate([own.ids.values for own in seen])
+        batch = batch.with_slot(
+            SEEN, replace(seen[0].ids, values=values, offsets=np.array([0, values.size]), weights=None)
+        )
+        with _blaming(lambda _: "context"):
+            ids, scores = (own[0] for own in self.bundle.top(batch, top))
+        pairs = zip(self._spelt(ids[scores > NO_SCORE]), scores.tolist(), strict=False)
+        return {"results": [{"item": item, "score": score} for item, score in pairs]}
+
+    @cached_property
+    def query_reader(self) -> RowReader:
+        return reader_of(self._signature, {*self._signature.optional, *self._signature.item_slots})
+
+    @cached_property
+    def _passes_over_history(self) -> bool:
+        """As it did when it was judged."""
+        log = self._signature.log or {}
+        return not (log.get("interactions") or log.get("sessions") or {"repeats": True})["repeats"]
+
+    @cached_property
+    def _seen_reader(self) -> RowReader:
+        """Of one list of items, which are read as the model's own are."""
+        signature, transform = replace(self._signature, aligned=(), longest={}, rules={}, log=None), None
+        if self._reader.layout.table:
+            from slotrec.config import Feature
+            from slotrec.features import Recipe, Transform
+
+            markers = self._reader.layout.table.transform.recipe.missing_values
+            transform = Transform(Recipe(features={SEEN: Feature(type="multi")}, labels={}, missing_values=markers))
+        return reader_of(replace(signature, schema=Schema((SEEN,)), transform=transform, padding=None), ())
+
+    def _seen(self, items: Any, key: str) -> Batch:
+        try:
+            batch = self._seen_reader.read_named([{SEEN: items}])[0]
+        except RowError as error:
+            raise RefusalError(422, f"{key}: {error.problem}", key) from None
+        if batch.ids.values.size > MOST_TOP:
+            raise RefusalError(413, f"{key}: it has more items than the limit of {MOST_TOP:,}. Shorten it.", key)
+        return batch
+
+    def _spelt(self, ids: Any) -> Sequence[int | str]:
+        if self._items_are_numbers:
+            return ids.tolist()
+        return [self.bundle.item_names.get(each) or str(each % 2**64) for each in ids.tolist()]
+
+    @cached_property
+    def _items_are_numbers(self) -> bool:
+        """All of them, and such as JavaScript holds exactly."""
+        assert self.bundle.search is not None
+        return not self.bundle.item_names and self.bundle.search.ids[0] >= 0 and self.bundle.search.ids[-1] < 2**53
+
+    def _rows(self, body: Body, key: str) -> list[Any]:
+        if len(rows := _value(body, key, list)) > (most := self._settings.most_rows):
+            raise RefusalError(
+                413, f"{key}: there are {len(rows):,}, and the limit is {most:,}. Split the request.", key
+            )
+        return rows
+
+    def _batch(self, reader: RowReader, rows: Sequence[Row]) -> Batch:
+        batch, lacking = reader.read_named(rows)
+        padded = batch.ids.values.size
+        for slot in self.bundle.sequences.intersection(batch.schema.sparse):
+            lengths = batch.ids.lengths[batch.slot_number(slot) :: len(batch.schema.sparse)]
+            if lengths[row := int(lengths.argmax())] > LONGEST_SEQUENCE:
+                problem = f"it has {lengths[row]:,} ids, and the limit is {LONGEST_SEQUENCE:,}."
+                raise RowError(row, slot, f"{problem}\nSend the latest.")
+            padded += int(lengths[row]) * len(batch) - int(lengths.sum())
+        if padded > MOST_IDS:
+            problem = f"the rows make {padded:,} ids, with each sequence as long as the longest"
+            raise RefusalError(413, f"{problem}, and the limit is {MOST_IDS:,}. Split the request.")
+        self._observe(self.bundle, batch, lacking)
+        return batch
+
+
+@contextmanager
+def _blaming(place: Callable[[RowError], str]) -> Iterator[None]:
+    try:
+        yield
+    except RowError as error:
+        raise RefusalError.of(error, place(error)) from None
+
+
+def _check_keys(body: Body, known: tuple[str, ...]) -> None:
+    for key in body:
+        if key not in known:
+            raise RefusalError(422, f"the body has an unknown key {quote(key)}. {suggest(key, known)}", key[:100])
+
+
+def _value(body: Body, key: str, kind: type, default: Any = None) -> Any:
+    if type(value := default if body.get(key) is None else body[key]) is not kind:
+        found = "is missing" if value is None else f"is {quote(to_json(value)[:101].decode(errors='ignore'))}"
+        raise RefusalError(422, f"{key}: it {found}. Give {_KINDS[kind]}.", key)
+    return value
+
+
+def _top(body: Body, default: int) -> int:
+    if not 1 <= (top := _value(body, "k", int, default)) <= MOST_TOP:
+        raise RefusalError(422, f"k: it is {quote(top)}. Give a whole number from 1 to {MOST_TOP:,}.", "k")
+    return top

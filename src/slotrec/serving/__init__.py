@@ -1,0 +1,1 @@
+"""Scoring rows with a trained model, and the bundle that does so without torch."""

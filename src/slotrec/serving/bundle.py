@@ -1,0 +1,152 @@
+"""A bundle as a scorer: mapped tables under a graph. It needs no torch, and runs no code from its files."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from slotrec.core import Batch, CheckpointError, TableSpec, Unpooled
+from slotrec.core.cores import usable_cores
+from slotrec.core.vocabulary import NO_SCORE
+from slotrec.core.wording import printable
+from slotrec.serving.extras import need
+from slotrec.serving.format import FORMAT, Stored, reading
+from slotrec.serving.graphs import Graph, feeds_of, slots_of
+from slotrec.serving.rows import RowError, check_lengths
+from slotrec.serving.scoring import Scorer, Top, Values, completed, finite
+from slotrec.serving.search import Search
+from slotrec.serving.signature import Signature
+from slotrec.tables import group_tables
+from slotrec.tables.frozen import FrozenTable, Layer
+
+REFERENCE_TOP = 5
+
+_ROWS_AT_ONCE, _PAIRS_AT_ONCE = 1024, 1 << 22  # pairs of positions, as attention forms them
+
+
+class Bundle(Scorer):
+    """Any number of threads may use it at once."""
+
+    tables: list[FrozenTable]
+
+    def __init__(self, stored: Stored, threads: int | None = None, spinning: bool = True) -> None:
+        self.chain, self.manifest, self.id, self.path = stored.chain(), stored.manifest, stored.id, stored.path
+        self.threads, about = threads or usable_cores(), stored.manifest
+        known = stored.arrays("features") if "features.safetensors" in stored else {}
+        self.signature = Signature.from_json(about["signature"], known)
+        groups = group_tables({name: _spec(own) for name, own in about["tables"]}, self.signature.schema)
+        self.tables = [
+            FrozenTable([Layer(group, own.arrays(f"table-{number}")) for own in self.chain])
+            for number, group in enumerate(groups)
+        ]
+        self._schema = replace(self.signature.inputs, sparse=slots_of(self.signature.inputs, groups))
+        self.sequences = {read.slot for group in groups for read in group.unpooled if not read.length}
+        self._graph, self.search = Graph(stored.bytes("dense.onnx"), self.threads, spinning), None
+        if search := about["search"]:
+            graph = Graph(stored.bytes("query.onnx"), self.threads, spinning)
+            nodes = self.tables[search["nodes"]] if "nodes" in search else None
+            self.search = Search(search, stored.arrays("items"), graph, nodes, self.threads)
+
+    @classmethod
+    def open(cls, path: Path, threads: int | None = None, spinning: bool = True) -> Self:
+        """Once it gives its reference rows their recorded scores."""
+        stored = Stored.open(path)
+        need("onnxruntime")
+        if stored.manifest.get("search"):
+            need("faiss")
+        with reading(path):
+            (bundle := cls(stored, threads, spinning))._check()
+        return bundle
+
+    def __str__(self) -> str:
+        return printable(str(self.path))
+
+    def files(self) -> list[Any]:
+        if self.chain[1:]:
+            raise CheckpointError(f"{self} is a delta, and of no use alone.\nCopy its folder together with its base's.")
+        return [
+            self.path / name for name in (FORMAT.file, *(own["stored_as"] for own in self.manifest["files"].values()))
+        ]
+
+    @property
+    def item_names(self) -> Mapping[int, str]:
+        return self.search.names if self.search else {}
+
+    def scoring(self) -> AbstractContextManager[Callable[[Batch], Values]]:
+        return nullcontext(self._checked_score)
+
+    def choosing(self, top: int) -> AbstractContextManager[Callable[[Batch], Top]]:
+        return nullcontext(partial(self.top, top=top))
+
+    def _checked_score(self, batch: Batch) -> Values:
+        try:
+            check_lengths(batch, self.signature)
+        except RowError as error:
+            raise RowError(error.row, error.field, error.problem, "a row") from None
+        return self.score(batch)
+
+    def score(self, batch: Batch) -> Values:
+        slots, graph = self._schema.sparse, self._graph
+        parts = [graph(feeds_of(part, self.tables, slots, graph.inputs)) for part in self._parts(batch, _ROWS_AT_ONCE)]
+        return finite(parts[0] if len(parts) == 1 else np.concatenate(parts))
+
+    def top(self, batch: Batch, top: int) -> Top:
+        search = self.search
+        assert search is not None
+        found = [
+            search.top(part, feeds_of(part, self.tables, self._schema.sparse, search.graph.inputs), top)
+            for part in self._parts(batch, search.rows_at_once)
+        ]
+        ids, scores = (np.concatenate(own) for own in zip(*found, strict=True))
+        return ids, finite(scores)
+
+    def _parts(self, batch: Batch, size: int) -> Iterator[Batch]:
+        if batch.schema.sparse != self._schema.sparse or batch.schema.dense != self._schema.dense:
+            batch = completed(batch, self._schema)
+        if self.sequences and len(batch) > 1:
+            size = min(size, max(_PAIRS_AT_ONCE // int(batch.ids.lengths.max(initial=1)) ** 2, 1))
+        if len(batch) <= size:
+            yield batch
+        else:
+            yield from (batch.take(np.arange(at, min(at + size, len(batch)))) for at in range(0, len(batch), size))
+
+    def reference(self, rows: list[Any]) -> dict[str, Any]:
+        """What it makes of some rows, as its manifest records that."""
+        batch = self.reader.read(rows)[0]
+        found = {"ids": hashlib.sha256(batch.ids.values.tobytes()).hexdigest(), "scores": self.score(batch).tolist()}
+        best = {"top_scores": self.top(batch, REFERENCE_TOP)[1].tolist()} if self.search else {}
+        return {"rows": rows, **found, **best}
+
+    def _check(self) -> None:
+        found = self.reference((recorded := self.manifest["reference"])["rows"])
+        gaps = [gap(found[key], recorded[key]) for key in ("scores", "top_scores") if key in found]
+        if found["ids"] != recorded["ids"] or not agree(max(gaps)):
+            problem = "other ids" if found["ids"] != recorded["ids"] else f"scores that differ by up to {max(gaps):.2g}"
+            raise CheckpointError(
+                f"{self}: its reference rows get {problem} here than when it was exported.\n"
+                "Copy it again. If that does not help, export it with the versions of this machine's packages."
+            )
+
+
+def gap(found: Any, expected: Any) -> float:
+    """The largest difference between scores; as a share of the largest score, if that is above 1."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    if found.shape != expected.shape or ((real := expected > NO_SCORE) != (found > NO_SCORE)).any():
+        return np.inf
+    return float(np.abs(found[real] - expected[real]).max(initial=0) / np.abs(expected[real]).max(initial=1))
+
+
+def agree(gap: float) -> bool:
+    """Rounding differs between libraries and between processors, mostly by less than a hundredth of this."""
+    return gap <= 1e-4
+
+
+def _spec(stored: dict[str, Any]) -> TableSpec:
+    slots = None if stored["slots"] is None else tuple(stored["slots"])
+    sequences = tuple(read if isinstance(read, str) else Unpooled(**read) for read in stored["sequences"])
+    return replace(TableSpec(**stored), slots=slots, sequences=sequences)

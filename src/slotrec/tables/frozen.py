@@ -1,0 +1,127 @@
+"""Tables that are only read: rows in the order of their keys' hashes, so that they need no index in memory.
+
+`starts[b]` is the first row whose hash has b as its top bits. docs/bundles.md has the format.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotrec.core.kernels import I32, I64, ReadI32, ReadI64, helper, kernel
+from slotrec.core.simd import peek, plus, prefetch, shift_right, times
+from slotrec.tables.group import TableGroup
+
+Precision = Literal["fp32", "fp16", "int8"]
+Arrays = Mapping[str, NDArray[Any]]
+TYPES: dict[str, Any] = {"fp32": np.float32, "fp16": np.float16, "int8": np.int8}
+
+_MIX, _GOLDEN = (c - (1 << 64) for c in (0xBF58476D1CE4E5B9, 0x9E3779B97F4A7C15))
+_AHEAD = 8
+
+
+class Layer:
+    """`weights`, and with int8 `scales`, end in one more row, of zeros. A delta's `gone` marks evicted keys."""
+
+    def __init__(self, group: TableGroup, arrays: Arrays) -> None:
+        self.group, self.arrays, rows = group, arrays, arrays["ids"].size
+        self.ids, self.spaces, self._starts = arrays["ids"], arrays["spaces"], arrays["starts"]
+        self._bits = (self._starts.size - 1).bit_length() - 1
+        kinds = {
+            "ids": ((rows,), np.int64), "spaces": ((rows,), np.int32), "gone": ((rows + 1,), np.uint8),
+            "starts": (((1 << max(self._bits, 1)) + 1,), np.int32),
+            "scales": ((rows + 1, len(group.specs)), np.float32),
+            "weights": ((rows + 1, group.width), arrays["weights"].dtype),
+        }  # fmt: skip
+        if any((array.shape, array.dtype) != kinds[name] for name, array in arrays.items()):
+            raise ValueError(f"the arrays of table {group.name} do not fit together")
+
+    def find(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.int32]:
+        """Each key's row, or -1."""
+        if ids.shape != spaces.shape:
+            raise ValueError("each id needs one space")
+        _find(self._starts, self._bits, self.ids, self.spaces, ids, spaces, found := np.empty(ids.size, np.int32))
+        return found
+
+    def vectors(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
+        weights, scales = self.arrays["weights"].take(rows, axis=0), self.arrays.get("scales")
+        return widened(self.group, weights, None if scales is None else scales.take(rows, axis=0))
+
+
+class FrozenTable:
+    """The newest layer, which is the first, has the say on a key."""
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers, self.group = layers, layers[0].group
+
+    def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]:
+        """[keys, width]; zeros for an unknown key."""
+        vectors = self.layers[0].vectors(rows := self.layers[0].find(ids, spaces))
+        left = np.flatnonzero(rows < 0) if len(self.layers) > 1 else rows
+        for layer in self.layers[1:]:
+            vectors[left] = layer.vectors(rows := layer.find(ids[left], spaces[left]))
+            left = left[rows < 0]
+        return vectors
+
+    def has(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.bool_]:
+        known = self.layers[-1].find(ids, spaces) >= 0
+        for layer in self.layers[-2::-1]:
+            rows = layer.find(ids, spaces)
+            known = np.where(rows < 0, known, layer.arrays["gone"][rows] == 0)
+        return known
+
+
+def narrowed(group: TableGroup, vectors: NDArray[np.float32], precision: Precision) -> dict[str, NDArray[Any]]:
+    """`weights`; for int8 with `scales`, by which each table's largest weight in a row is 127."""
+    if precision != "int8":
+        return {"weights": vectors.astype(TYPES[precision])}
+    scales = np.maximum.reduceat(np.abs(vectors), [columns.start for columns in group.columns.values()], axis=1) / 127
+    steps = np.rint(vectors / _by_column(group, np.where(scales > 0, scales, 1)))
+    return {"weights": steps.clip(-127, 127).astype(np.int8), "scales": scales}
+
+
+def widened(group: TableGroup, weights: NDArray[Any], scales: NDArray[Any] | None = None) -> NDArray[np.float32]:
+    return weights.astype(np.float32, copy=False) if scales is None else weights * _by_column(group, scales)
+
+
+def _by_column(group: TableGroup, scales: NDArray[np.float32]) -> NDArray[np.float32]:
+    return scales if len(group.specs) == 1 else scales.repeat([spec.dim for spec in group.specs.values()], axis=1)
+
+
+def ordered(ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> tuple[NDArray[np.intp], NDArray[np.int32]]:
+    """The order in which these keys are stored, and their `starts`: a bucket for every one or two."""
+    _hash_all(ids, spaces, hashes := np.empty(ids.size, np.int64))
+    bits, unsigned = max(ids.size.bit_length() - 1, 1), hashes.view(np.uint64)
+    sizes = np.bincount((unsigned >> np.uint64(64 - bits)).view(np.int64), minlength=1 << bits)
+    return np.argsort(unsigned), np.append(0, sizes.cumsum()).astype(np.int32)
+
+
+@helper
+def _hash(key: int, space: int) -> int:
+    mixed = plus(key, times(space, _GOLDEN))
+    mixed = times(mixed ^ shift_right(mixed, 32), _MIX)
+    return times(mixed ^ shift_right(mixed, 32), _GOLDEN)
+
+
+@kernel
+def _hash_all(ids: I64, spaces: I32, hashes: I64) -> None:
+    for i in range(ids.size):
+        hashes[i] = _hash(ids[i], spaces[i])
+
+
+@kernel
+def _find(starts: ReadI32, bits: int, keys: ReadI64, owners: ReadI32, ids: I64, spaces: I32, found: I32) -> None:
+    """`starts` come from a file, and are not trusted."""
+    for i in range(ids.size):
+        found[i] = shift_right(_hash(ids[i], spaces[i]), 64 - bits)
+    for i in range(ids.size):
+        prefetch(starts, peek(found, min(i + 2 * _AHEAD, ids.size - 1)))
+        likely = peek(starts, peek(found, min(i + _AHEAD, ids.size - 1)))
+        prefetch(keys, likely)
+        prefetch(owners, likely)
+        bucket, found[i] = found[i], -1
+        for row in range(max(peek(starts, bucket), 0), min(peek(starts, bucket + 1), keys.size)):
+            if peek(keys, row) == ids[i] and peek(owners, row) == spaces[i]:
+                found[i] = row
+                break
