@@ -6,8 +6,12 @@ import subprocess
 import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
-from support import COMMAND, as_rows
+import numpy as np
+from support import COMMAND, as_rows, write
+
+from slotrec.api.exports import export
 
 
 def as_requests(batch):
@@ -77,3 +81,50 @@ def ask(connection, path, body=None, headers=None):
     connection.request("GET" if body is None else "POST", path, data, headers or {})
     text = (response := connection.getresponse()).read().decode()
     return response.status, json.loads(text) if "json" in response.headers["content-type"] else text, response.headers
+
+
+def exported(checkpoint="ck", out="bundle", precision=None, base=None, single=False, data=None, model=None):
+    """What the command prints."""
+    return export(checkpoint, out, precision, base, single, data, model and Path(model))
+
+
+def slot_rows(count=50, users=20):
+    """For the model of `click_job`."""
+    return [{"user": n % users, "item": n % 23, "tag": [n % 7, 3][: n % 3], "price": n / count} for n in range(count)]
+
+
+FEATURES = {
+    "user": None, "city": {"type": "categorical", "min_count": 30}, "genres": "multi", "item": None,
+    "title": {"type": "text", "ngrams": [3, 3]},
+    "history": {"type": "sequence", "length": 3, "shares": "item", "pooling": "mean"},
+    "price": {"type": "numeric", "log": True, "buckets": 4}, "at": "time", "place": {"type": "vector", "length": 2},
+    "shop.name": None, "user_city": {"type": "cross", "of": ["user", "city"]},
+}  # fmt: skip
+
+
+def table_rows(count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        {
+            "click": int(user % 2 == item % 2), "stars": float(item % 5), "user": 2**63 + user, "item": f"i{item}",
+            "city": ["Zürich", "007", "=1+1", None, f"rare{n}"][user % 5], "genres": ["jazz", "rock", "7"][: item % 4],
+            "title": f"Word{item % 3} of größe", "history": [f"i{each}" for each in range(user % 6)],
+            "price": None if n % 7 == 0 else item * 1.5, "at": f"2026-01-{1 + item:02} {user:02}:30:00",
+            "place": [user / 10, 0.5], "shop": {"name": f"s{item % 2}"},
+        }
+        for n, (user, item) in enumerate(rng.integers(12, size=(count, 2)).tolist())
+    ]  # fmt: skip
+
+
+def table_job(folder=".", model="deepfm", **more):
+    """A column of every kind. It saves in "ck"."""
+    lines = (json.dumps(row | {"user": str(row["user"])}) + "\n" for row in table_rows(600))
+    path = str(write(Path(folder, "table.jsonl"), "".join(lines)))
+    return {
+        "dataset": [
+            {"name": "train", "data_path": path, "features": FEATURES, "label": "click", "batch_size": 50, **more}
+        ],
+        "hyper_parameters": {"optimizer": {"learning_rate": 0.02}, "fc_sizes": [8]},
+        "phase": [{"name": "train", "model": model}],
+        "runner": [{"name": "train", "epochs": 2, "save_checkpoint_path": str(Path(folder, "ck"))}],
+    }

@@ -9,6 +9,7 @@ from support import PROJECT
 KERNEL_TESTS = [
     "tests/data",
     "tests/features",
+    "tests/serving/test_deltas.py::test_a_base_and_its_deltas_are_a_full_export",
     "tests/tables",
     "tests/models/test_layers.py",
     "tests/models/test_linear.py",

@@ -4,8 +4,9 @@ import dataclasses
 import re
 
 import pytest
+from servers import Server, exported
 from sheets import as_csv, cells_of, shop
-from support import PROJECT, click_lines, refused, write
+from support import PROJECT, click_job, click_lines, refused, write
 
 import slotrec
 from slotrec import metrics, models, reader, recordio
@@ -88,7 +89,19 @@ def test_the_examples_run(capsys):
     assert 0.5 < float(capsys.readouterr().out) < 1
     write("tower.py", block("own-models", "python"))
     own = {"phase.train.model": "tower.py", "hyper_parameters.optimizer.learning_rate": 0.05, "runner.train.epochs": 8}
-    assert slotrec.run("job.yaml", own)[-1].metrics["auc"] > 0.75
+    assert slotrec.run("job.yaml", own | {"runner.train.save_inference_path": "out"})[-1].metrics["auc"] > 0.75
+
+
+def test_the_examples_of_serving_run(capsys):
+    slotrec.run(click_job())
+    exported(out="model.onnx", single=True)
+    exported()
+    exec(block("bundles", "python"), {})
+    with Server("bundle") as server:
+        answer = server.post("/v1/predict", re.search(r"-d '(.*)'", block("serving", "sh"))[1].encode())
+        (expected,) = server.predict([{"user": 77, "item": 1203, "tag": 3, "price": 0.25}])
+    assert len(answer["predictions"]) == 1
+    assert float(capsys.readouterr().out.strip("[]\n")) == pytest.approx(expected, abs=1e-5)
 
 
 def test_the_ported_model_trains():

@@ -115,7 +115,7 @@ def test_a_key_that_does_not_act_yet_gets_a_notice_only_if_it_would_have(caplog)
     load("runner.fit.save_inference_path=out", new=unused)
     assert not caplog.text
     load("mode=other", new=unused)
-    assert "job.yaml:17: save_inference_path is not supported" in caplog.text
+    assert "job.yaml:18: save_inference_fetch_varnames is not supported" in caplog.text
 
 
 def test_overrides_are_yaml_and_go_by_name():

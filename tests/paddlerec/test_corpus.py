@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import PROJECT, click_job, fault, refused, write
 
@@ -61,6 +62,18 @@ def test_a_config_runs_with_the_originals_row_counts_or_says_what_is_missing(nam
             counts = expected["datasets"][result.dataset]
             assert result.rows == (counts["samples"] or pytest.approx(counts["samples_random"][0], rel=0.1))
         assert ('"dense_var" never occurs' in caplog.text) == (name.split("/")[2] in ("dnn", "fibinet"))
+
+
+def test_the_pretraining_hook_maps_to_a_warm_start_of_the_word_table(shared, caplog):
+    config = laid_out("v1/contentunderstanding/textcnn_pretrain/config.yaml", shared)
+    np.save("words.npy", np.ones((50, 128), np.float32))
+    paths = {
+        f"dataset.dataset_{n}.data_path": f"{config.parent}/data/{d}"
+        for n, d in (("train", "train"), ("infer", "test"))
+    }
+    passes = slotrec.run(config, paths | {"runner.train_runner.init_pretraining_model_path": "words.npy"})
+    assert not passes[-1].training and "starts from random weights" not in caplog.text
+    assert "words.npy" in caplog.text
 
 
 def test_the_structure_of_every_config_is_accepted(shared):

@@ -7,10 +7,9 @@ import onnxruntime
 import pytest
 from planted import planted_job
 from rigs import SHAPES
-from servers import Server, as_requests
+from servers import Server, as_requests, exported
 
 import slotrec
-from slotrec.api.exports import export
 from slotrec.core import Batch, Ragged
 from slotrec.core.vocabulary import NO_SCORE
 from slotrec.export.single_file import inputs_of
@@ -45,8 +44,8 @@ def test_all_ways_to_score_agree(model, options, server, monkeypatch, tmp_path_f
     monkeypatch.setattr(stages.TerminalStage, "terminal", lambda _, context: contexts.append(context))
     folder = tmp_path_factory.getbasetemp() / "served"
     slotrec.run(planted_job(model, 400, **options), {"runner.train.epochs": 2})
-    export("ck", str(folder), None, None, False, None, None)
-    export("ck", "one.onnx", None, None, True, None, None)
+    exported(out=str(folder))
+    exported(out="one.onnx", single=True)
     reloaded, bundle, http = slotrec.load("ck"), slotrec.load(folder), server(folder)
     http.wait_for(bundle._scorer.id)
     scorer, alone = reloaded._scorer, onnxruntime.InferenceSession("one.onnx")

@@ -210,3 +210,46 @@ def test_a_labelled_line_has_one_label_first_or_several_marked():
 def test_pairs_pass_over_comments():
     ((word, other, *_, similarity),) = rows("# a\tb\tscore\nCat\tdog\t7.5\n", text={"lines": "pairs"})
     assert (word, other, similarity) == (ids("cat"), ids("dog"), [np.float32(7.5)])
+
+
+@pytest.mark.parametrize(
+    ("times", "format"),
+    [
+        ([f"2024-03-01T00:00:00.{n}" for n in ("4", "35", "3", "025")], None),
+        ([f"1/3/24 0:00:00.{n}" for n in (4, 3, 2, 1)], "%d/%m/%y %H:%M:%S.%f"),
+        ([1709251200000000000 + n for n in (30, 20, 10, 0)], None),
+    ],
+)
+def test_events_are_ordered_within_a_second(times, format):
+    log = "user,item,time\n" + "".join(f"7,{item},{time}\n" for item, time in enumerate(times, 1))
+    keys = {"time": "time", "time_format": format, "part": "test", "repeats": True}
+    assert rows(log, interactions=keys) == [([7], [4, 3, 2], [1])]
+
+
+@pytest.mark.parametrize(
+    ("line", "labels"),
+    [
+        ("very good\ta, b", ["very good"]),
+        ("good\u00a0a b", ["good"]),
+        ("a __label__x b __label__y", ["x", "y"]),
+        ("__label__x\ta b", ["x"]),
+    ],
+)
+def test_a_label_ends_at_a_tab_or_is_marked_anywhere(line, labels):
+    assert rows(f"{line}\n", text={"lines": "labelled"}) == [(ids(*labels), ids("a", "b"))]
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "phrase"),
+    [
+        ("sport,goal team\n", {"text": {"lines": "labelled"}}, "as in a CSV file"),
+        ("Label\ttext\na\tb\n", {"text": {"lines": "labelled"}}, "a header"),
+        ("one two\n", {"text": {}}, "min_count"),
+        ("user,item\n1,2\n", {"interactions": {}}, "earlier_path"),
+        ("user,item,t\n1,2,1/3/24\n", {"interactions": {"time": "t"}}, "set time_format"),
+        ("user,item,t\n1,2,2024-01-01\n1,3,2024-01-02\n1,4,0\n", {"interactions": {"time": "t"}}, "data:4"),
+    ],
+)
+def test_a_file_of_another_kind_gets_the_right_advice(content, keys, phrase):
+    with refused(slotrec.DataError, phrase):
+        rows(content, **keys)

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 import yaml
 from clusters import Runners
+from planted import planted_job
 from support import PROJECT, click_job, command, refused, same_weights, write
 
 import slotrec
+from slotrec.api.reports import report_of
 from slotrec.config import load_job
 from slotrec.models.catalog import BUILT_IN
 
@@ -220,6 +222,25 @@ def test_rows_whose_history_holds_their_targets_are_not_scored_on_those():
     ]
     whole, last = (slotrec.run(config, [f"dataset.test.data_path={name}.txt"])[-1] for name in ("train", "last"))
     assert whole.metrics == pytest.approx(last.metrics, abs=1e-4)
+
+
+def test_scoring_on_targets_that_were_trained_on_is_told_of(caplog):
+    slotrec.run(job(runner={"epochs": 1}))
+    assert "too good" not in caplog.text
+    slotrec.run(job(log={"part": "all"}, runner={"epochs": 1}))
+    assert 'dataset "test" is scored on targets that "train" trains on' in caplog.text
+
+
+def test_items_that_were_rated_too_low_are_not_offered_and_their_users_are_kept(caplog):
+    slotrec.run(job(log={"rating": "when", "min_rating": 1}))
+    top = slotrec.load("ck").recommend({"who": ["x", "y"], "what": ["film a", "new"], "when": [0, 1]}, top=99)
+    assert top["user"].to_pylist() == ["x"] * 12 + ["y"] * 13 and '"history" 100%' in caplog.text
+
+
+@pytest.mark.parametrize(("model", "metric"), [("sasrec", "hr@1"), ("dssm", "pair_accuracy"), ("textcnn", "accuracy")])
+def test_a_report_has_the_models_own_metrics(model, metric):
+    slotrec.run(planted_job(model, 200), ["mode=train"])
+    assert metric in report_of(Path("job.yaml"), None, 100, None)
 
 
 def test_a_key_that_the_model_lacks_is_reported(caplog):

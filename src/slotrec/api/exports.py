@@ -22,7 +22,7 @@ from slotrec.serving.bundle import Bundle
 from slotrec.serving.extras import need
 from slotrec.serving.format import bundles_in
 from slotrec.tables.frozen import Precision
-from slotrec.training.prediction import NetworkScorer
+from slotrec.training.prediction import NetworkScorer, judge
 from slotrec.training.scores import metrics_of
 
 log = logging.getLogger("slotrec")
@@ -109,9 +109,7 @@ def _metrics(scorer: NetworkScorer, opened: Rows) -> tuple[str, dict[str, float]
         metrics = metrics_of(scorer.network.model, scoring, False)
         with scorer.stepping() as step, closing(iter(source.quietly().read(threads=scorer.threads))) as batches:
             for batch, _ in batches:
-                batch, outputs = step(batch)
-                for metric in metrics:
-                    metric.update(outputs, batch)
+                judge(step, batch, metrics)
                 if (rows := rows + len(batch)) >= _JUDGED_ROWS:
                     break
     found = {name: value for metric in metrics for name, value in metric.result().items() if value is not None}

@@ -186,7 +186,10 @@ def tell_next(job: Any) -> None:
         ):
             model = f" --model {_word(phases[0].model)}" * phases[0].model.endswith(".py")
             folder = _word(runner.save_checkpoint_path.removeprefix("./"))
+            keys = own[0].interactions or own[0].sessions
+            labelled = keys and (keys.negatives or getattr(keys, "threshold", None) is not None)
+            verb = "recommend" if own[0].log and not (labelled or model) else "predict"
             log.info(
-                "%s", printable(f"Next: slotrec predict {folder} NEW_DATA{model}, or slotrec report {_word(job.file)}")
+                "%s", printable(f"Next: slotrec {verb} {folder} NEW_DATA{model}, or slotrec report {_word(job.file)}")
             )
             return

@@ -64,9 +64,14 @@ class Ragged:
     def take(self, bags: NDArray[np.int64]) -> Self:
         return self.runs(self.offsets[bags], self.offsets[bags + 1])
 
-    def padded(self, length: int = 1) -> NDArray[np.int64]:
-        """[bags, the longest one's length or `length`], with 0 past a bag's end."""
-        padded = np.zeros((len(self), self.lengths.max(initial=length)), np.int64)
+    def joined(self, other: Self) -> Self:
+        """Each bag, and then the other's of the same number."""
+        both = self.concat([self, other]).take(np.arange(2 * len(self)).reshape(2, -1).T.ravel())
+        return replace(both, offsets=both.offsets[::2].copy())
+
+    def padded(self) -> NDArray[np.int64]:
+        """[bags, the longest one's length or 1], with 0 past a bag's end."""
+        padded = np.zeros((len(self), self.lengths.max(initial=1)), np.int64)
         padded[np.arange(padded.shape[1]) < self.lengths[:, None]] = self.values
         return padded
 

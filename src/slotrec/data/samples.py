@@ -102,7 +102,7 @@ class Samples:
 class Converter:
     """A program that makes samples of a dataset's files. Several threads may call it at once.
 
-    name: for messages.
+    name: for messages. if_no_rows: why files that are not empty may give none.
     whole: it takes all the files at once, through `stream`; otherwise runs of lines, through `convert`.
     batches: each `Samples` of its stream is a batch, which is never shuffled or cut.
     outputs: the slots that it fills, if it declares them. labels: those that are labels, if it knows.
@@ -110,6 +110,7 @@ class Converter:
     """
 
     name: str
+    if_no_rows = ""
     outputs: Outputs = ()
     labels: tuple[str, ...] = ()
     whole = batches = named = False

@@ -189,6 +189,13 @@ class Source:
             raise DataError(f"{problem}\nThe first of them are shown above. Correct them, or raise max_bad_rows.")
         if self.layout.holdout and not (tally.used or tally.skipped):
             raise DataError(f"{name} gets no row of {listing(self.files)}.\nAdd rows, or change or remove the holdout.")
+        if (
+            not (tally.used or tally.skipped)
+            and self.converter
+            and self.converter.if_no_rows
+            and any(f.size for f in self.files)
+        ):
+            raise NoRowsError(f"{name} has no rows: in {listing(self.files)}, {self.converter.if_no_rows}.")
         if not tally.used:
             bad = f" but {count(tally.skipped, 'bad line')}" if tally.skipped else ""
             raise (DataError if tally.skipped else NoRowsError)(

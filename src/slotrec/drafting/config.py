@@ -34,6 +34,8 @@ def draft(wishes: Wishes, folder: Path) -> str:
     if found.tasks[1:] and model in MODELS and model not in MANY_LABELS:
         problem = f"--model {model} has one output, and there are {len(found.tasks)} labels."
         raise ConfigError(f"{problem} Use one of {listing(MANY_LABELS)}.")
+    if model == "esmm" and len(found.tasks) != 2:
+        raise ConfigError("--model esmm takes two labels. Give --label for the click, and then for the conversion.")
     settings = settings_for(found, model)
     if not settings.mixed:
         log.warning("the rows seem to be sorted by their label, and are too many to shuffle at once. Shuffle the file.")

@@ -83,6 +83,7 @@ def traced(
 
     def run(*tensors: Tensor) -> Tensor:
         named = dict(zip(feeds, tensors, strict=True))
+        torch._C._jit_set_onnx_log_enabled(False)  # which the exporter has turned on, to print a graph that fails
         with Rewrites():
             return function(TracedInputs(scorer, slots, named), named)
 

@@ -16,7 +16,9 @@ _EARLIEST, _LAST = 3e8, 8e9  # seconds, in 1979 and 2223; other numbers are a sp
 _LATEST = 1e11  # seconds; a larger number counts thousandths of one, or millionths, or billionths
 
 
-def seconds_of(cells: Cells, name: str, format: str | None) -> NDArray[np.float64]:
+def seconds_of(
+    cells: Cells, name: str, format: str | None, how: str = "give the feature its format"
+) -> NDArray[np.float64]:
     """Since 1970, or NaN. A time with a zone is taken in UTC, and one without as it is written."""
     array = cells.columns[name]
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
@@ -40,7 +42,7 @@ def seconds_of(cells: Cells, name: str, format: str | None) -> NDArray[np.float6
     coded = text.fill_null("").dictionary_encode()
     seconds = np.array([_parsed(cell, format) for cell in coded.dictionary.to_pylist()])[coded.indices.to_numpy()]
     wanted = f"a time in the format {format!r}" if format else "a time like 2026-01-31 23:59, nor seconds since 1970"
-    fix = 'Correct it, or give the feature its format, such as "%d/%m/%Y %H:%M".'
+    fix = f'Correct it, or {how}, such as "%d/%m/%Y %H:%M".'
     cells.blame(name)(np.flatnonzero(np.isnan(seconds) & ~missing), f"which is not {wanted}.\n{fix}")
     return seconds
 

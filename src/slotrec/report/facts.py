@@ -1,6 +1,6 @@
 """Scoring some rows, and what that tells of the model and of each feature."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -11,10 +11,10 @@ from slotrec.core import Batch
 from slotrec.data import Order, Scoring, Source, Tally
 from slotrec.data.window import take_rows
 from slotrec.metrics import ClickMetrics
-from slotrec.metrics.base import Arrays, results_of
+from slotrec.metrics.base import results_of
 from slotrec.metrics.groups import BySegment
 from slotrec.training.plateau import usual_goal
-from slotrec.training.prediction import NetworkScorer
+from slotrec.training.prediction import NetworkScorer, Step, judge
 from slotrec.training.scores import metrics_of
 
 Values = dict[str, float | None]
@@ -55,13 +55,10 @@ def gather(scorer: NetworkScorer, source: Source, most_rows: int) -> Facts:
     batches, tally, whole = _read(source, most_rows)
     scoring, labels = source.layout.scoring, scorer.blueprint.schema.labels
     metrics = metrics_of(scorer.network.model, replace(scoring, metrics=(*scoring.metrics, *_ALWAYS)), False)
-    with scorer.running() as run:
-        outputs = list(map(run, batches))
-        for metric in metrics:
-            for own, batch in zip(outputs, batches, strict=True):
-                metric.update(own, batch)
+    with scorer.stepping() as step:
+        outputs = [judge(step, batch, metrics) for batch in batches]
         rows = Batch.concat(batches)
-        judged_by, losses = _importance(scorer, run, rows)
+        judged_by, losses = _importance(scorer, step, rows)
     calibration = {}
     if scorer.tasks:
         values = np.concatenate([scorer.values(own, len(batch)) for own, batch in zip(outputs, batches, strict=True)])
@@ -118,9 +115,7 @@ def _slots_by_feature(scorer: NetworkScorer) -> dict[str, list[str]]:
     return {name: [name] for name in (*schema.sparse, *schema.dense_columns)}
 
 
-def _importance(
-    scorer: NetworkScorer, run: Callable[[Batch], Arrays], rows: Batch
-) -> tuple[str | None, dict[str, float]]:
+def _importance(scorer: NetworkScorer, step: Step, rows: Batch) -> tuple[str | None, dict[str, float]]:
     """How much worse the first metric gets when one feature's values are dealt to other rows."""
     rows = take_rows(rows, np.arange(min(len(rows), PERMUTED_ROWS)))
     others = np.random.default_rng(0).permutation(len(rows))
@@ -128,17 +123,16 @@ def _importance(
     def judged(batch: Batch) -> tuple[str | None, float | None]:
         metrics = metrics_of(scorer.network.model, Scoring(), False)[:1]
         for start in range(0, len(batch) * len(metrics), 4096):
-            part = take_rows(batch, np.arange(start, min(start + 4096, len(batch))))
-            metrics[0].update(run(part), part)
+            judge(step, take_rows(batch, np.arange(start, min(start + 4096, len(batch)))), metrics)
         return next(iter(results_of(metrics).items()), (None, None))
 
     name, base = judged(rows)
     if name is None or base is None:
         return None, {}
     sign = -1 if usual_goal(name) == "min" else 1
-    scores = {
-        feature: judged(_permuted(rows, slots, others))[1] for feature, slots in _slots_by_feature(scorer).items()
-    }
+    aligned, scores = {slot for pair in scorer.signature.aligned for slot in pair}, {}
+    for feature, slots in _slots_by_feature(scorer).items():
+        scores[feature] = judged(_permuted(rows, [*aligned.union(slots)] if aligned & {*slots} else slots, others))[1]
     return name, {feature: sign * (base - score) for feature, score in scores.items() if score is not None}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json, to_json
 
-from slotrec.core import Batch, Schema
+from slotrec.core import Batch, Ragged, Schema
 from slotrec.core.vocabulary import NO_SCORE, SEEN
 from slotrec.core.wording import quote, suggest
 from slotrec.server.refusals import RefusalError
@@ -116,15 +116,11 @@ class Answers:
         top, context = _top(body, 10), _value(body, "context", dict)
         with _blaming(lambda _: "context"):
             batch = self._batch(self.query_reader, rows := self.query_reader.named([context]))
-        seen = [self._seen(_value(body, "exclude", list, []), "exclude")]
+        seen = self._seen(_value(body, "exclude", list, []), "exclude")
         if self._passes_over_history:
-            seen.append(self._seen(rows[0].get("history"), "context.history"))
-        values = np.concatenate([own.ids.values for own in seen])
-        batch = batch.with_slot(
-            SEEN, replace(seen[0].ids, values=values, offsets=np.array([0, values.size]), weights=None)
-        )
+            seen = seen.joined(self._seen(rows[0].get("history"), "context.history"))
         with _blaming(lambda _: "context"):
-            ids, scores = (own[0] for own in self.bundle.top(batch, top))
+            ids, scores = (own[0] for own in self.bundle.top(batch.with_slot(SEEN, seen), top))
         pairs = zip(self._spelt(ids[scores > NO_SCORE]), scores.tolist(), strict=False)
         return {"results": [{"item": item, "score": score} for item, score in pairs]}
 
@@ -150,14 +146,14 @@ class Answers:
             transform = Transform(Recipe(features={SEEN: Feature(type="multi")}, labels={}, missing_values=markers))
         return reader_of(replace(signature, schema=Schema((SEEN,)), transform=transform, padding=None), ())
 
-    def _seen(self, items: Any, key: str) -> Batch:
+    def _seen(self, items: Any, key: str) -> Ragged:
         try:
             batch = self._seen_reader.read_named([{SEEN: items}])[0]
         except RowError as error:
             raise RefusalError(422, f"{key}: {error.problem}", key) from None
         if batch.ids.values.size > MOST_TOP:
             raise RefusalError(413, f"{key}: it has more items than the limit of {MOST_TOP:,}. Shorten it.", key)
-        return batch
+        return batch.ids
 
     def _spelt(self, ids: Any) -> Sequence[int | str]:
         if self._items_are_numbers:

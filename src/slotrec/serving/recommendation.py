@@ -40,6 +40,8 @@ def recommend(
         before = 0
         with scorer.choosing(top) as choose, closing(queries):
             for batch in queries:
+                if not before:
+                    scorer.warn_of_new_ids(batch)
                 ids, scores = choose(batch)
                 rows, ranks = np.nonzero(scores > NO_SCORE)
                 who = pa.array(before + 1 + rows) if users is None else _own(batch.slot("user").firsts()[rows], users)

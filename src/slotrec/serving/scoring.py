@@ -138,13 +138,13 @@ class Scorer(ABC):
         with closing(rows), self.scoring() as score:
             for number, (batch, kept) in enumerate(rows):
                 if not number:
-                    self._warn_of_new_ids(batch)
+                    self.warn_of_new_ids(batch)
                 if len(batch):
                     yield Predicted(score(batch), kept)
 
-    def _warn_of_new_ids(self, batch: Batch) -> None:
-        shares = self.unseen(batch) if len(batch) >= _TELLING_ROWS else {}
-        if new := [f"{quote(slot)} {share:.0%}" for slot, share in shares.items() if share >= _MANY_UNSEEN]:
+    def warn_of_new_ids(self, batch: Batch) -> None:
+        shares, least = self.unseen(batch), _MANY_UNSEEN if len(batch) >= _TELLING_ROWS else 1
+        if new := [f"{quote(slot)} {share:.0%}" for slot, share in shares.items() if share >= least]:
             advice = "If that is not expected, check how they are spelt; letter case counts."
             log.warning(
                 "many of the first rows' ids are new to the model, or were rare: %s. %s", ", ".join(new[:8]), advice

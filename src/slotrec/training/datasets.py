@@ -32,6 +32,7 @@ def is_libfm(job: Job, dataset: Dataset) -> bool:
     problem = f"dataset {quote(dataset.name)} declares no slots."
     fix = (
         'Add sparse_slots, as in "click user item", or set format: libfm. For a table, `slotrec init` writes features.'
+        "\nFor a log of events, sessions or plain text, set interactions, sessions or text."
     )
     raise job.places.error(key, f"{problem}\n{fix}")
 

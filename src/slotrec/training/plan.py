@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from slotrec.checkpoint import RemoteShelf, Shelf
-from slotrec.config import Dataset, Job, Phase, Runner, model_options, report_unread_hyper_parameters
+from slotrec.config import Job, Phase, Runner, model_options, report_unread_hyper_parameters
 from slotrec.core import Batch, ConfigError
 from slotrec.core.remote import RemotePath, as_path
 from slotrec.core.wording import listing, printable, quote, suggest
@@ -24,6 +24,7 @@ from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
 from slotrec.training.feeds import Feeds
 from slotrec.training.fitted import held_share, transform_for, vocabulary_for
+from slotrec.training.leaks import check_scored
 from slotrec.training.origins import Importer, find_origin
 from slotrec.training.plateau import usual_goal
 from slotrec.training.scores import Scores
@@ -31,6 +32,11 @@ from slotrec.training.task import Task
 from slotrec.training.weights import Tuning
 
 log = logging.getLogger("slotrec")
+
+_LOG_SLOTS = (
+    "\nThis dataset's slots follow from its keys: user: true gives user, history gives history, "
+    "list_length gives labels, and lines: labelled gives label and text."
+)
 
 
 def plan_job(
@@ -92,7 +98,8 @@ def _plan(
         model = blueprint.build(job.config.seed)
         group_tables(model.tables, blueprint.schema)
     except ConfigError as error:
-        raise job.places.error(("phase", phase.name, "model"), f"model {quote(choice.name)}: {error}") from None
+        problem = f"model {quote(choice.name)}: {error}{_LOG_SLOTS if dataset.log and 'slot' in str(error) else ''}"
+        raise job.places.error(("phase", phase.name, "model"), problem) from None
     if runner.trains:
         _check_tasks(job, phase, blueprint, model)
         _report_unread_slots(job, phase, blueprint, model)
@@ -104,11 +111,11 @@ def _plan(
     validation, share = None, held_share(runner)
     if runner.trains and runner.validation:
         held = feeds[runner.validation.dataset_name or dataset.name]
-        _refuse_stride(job, held.dataset)
+        check_scored(job, held.dataset, [dataset])
         validation = open_source(job, held, blueprint, model, Holdout(share, True) if share else None, True)
         _check_watched_metric(job, runner, Scores(model, validation.layout.scoring))
     if not runner.trains:
-        _refuse_stride(job, dataset)
+        check_scored(job, dataset, [job.config.dataset[task.phase.dataset_name] for task in earlier])
     source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None, runner.trains)
     if isinstance(model, Chooser) and not blueprint.vocabulary:
         vocabulary = vocabulary_for(job, runner, source, model, shelf if resumes else origin, trained)
@@ -123,14 +130,6 @@ def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Mo
     if unread and blueprint.choice.code is None:
         place = job.places.of("dataset", phase.dataset_name)
         log.info("%s: model %s does not read %s.", place, quote(blueprint.choice.name), listing(unread))
-
-
-def _refuse_stride(job: Job, dataset: Dataset) -> None:
-    if (keys := dataset.interactions or dataset.sessions) and keys.stride > 1 and keys.part in ("all", "train"):
-        problem = (
-            f"dataset {quote(dataset.name)} has a stride, which is for training: a row's history holds its targets."
-        )
-        raise job.places.error(("dataset", dataset.name), f"{problem}\nScore a dataset with part: valid or part: test.")
 
 
 def _check_tasks(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:

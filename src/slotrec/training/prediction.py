@@ -1,6 +1,6 @@
 """A checkpoint as a scorer."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ from slotrec.checkpoint import Checkpoint
 from slotrec.config import Phase, Runner
 from slotrec.core import Batch, Choices, ConfigError
 from slotrec.core.wording import listing, quote
-from slotrec.metrics.base import Arrays
+from slotrec.metrics.base import Arrays, Metric
 from slotrec.metrics.click import ClickMetrics, TaskMetrics
 from slotrec.models.chooser import Chooser
 from slotrec.serving.scoring import Scorer, Top, Values, completed, finite
@@ -20,6 +20,15 @@ from slotrec.training.compute import Compute
 from slotrec.training.datasets import id_rules
 from slotrec.training.network import Network
 from slotrec.training.step import Stepper
+
+Step = Callable[[Batch], tuple[Batch, Arrays]]
+
+
+def judge(step: Step, batch: Batch, metrics: Iterable[Metric]) -> Arrays:
+    batch, outputs = step(batch)
+    for metric in metrics:
+        metric.update(outputs, batch)
+    return outputs
 
 
 class NetworkScorer(Scorer):
@@ -35,10 +44,14 @@ class NetworkScorer(Scorer):
         self.compute = Compute.choose(runner, Phase(name="", model="", dataset_name=""))
         self.tables, self.threads = self.network.tables, self.compute.threads
         self.tasks = [metric for metric in model.metrics() if isinstance(metric, TaskMetrics)]
+        read = {*model.optional, *(slot for table in self.tables for slot in table.group.slots)}
+        unread = [
+            slot for slot in blueprint.schema.sparse if slot not in read and blueprint.log and not blueprint.choice.code
+        ]
         self.signature = Signature(
             model=blueprint.choice.name, schema=blueprint.schema, names=self._names(), places=bool(model.places),
             origin=self._origin(), padding=blueprint.padding, hash_ids=blueprint.hash_ids, log=blueprint.log,
-            transform=blueprint.transform, rules=id_rules(model, blueprint.schema), optional=model.optional,
+            transform=blueprint.transform, rules=id_rules(model, blueprint.schema), optional=(*model.optional, *unread),
             aligned=model.aligned, longest=model.longest,
             item_slot=model.item_slot if isinstance(model, Chooser) else "",
             choices=Choices(model.choices.slot, model.choices.attributes) if isinstance(model, Chooser) else None,
@@ -64,7 +77,7 @@ class NetworkScorer(Scorer):
         return self.blueprint.vocabulary.names if self.blueprint.vocabulary else {}
 
     @contextmanager
-    def stepping(self, judged: bool = True) -> Iterator[Callable[[Batch], tuple[Batch, Arrays]]]:
+    def stepping(self, judged: bool = True) -> Iterator[Step]:
         """Gives the function from a batch to that batch as the model saw it, and the model's outputs."""
         with (stepper := Stepper(self.network, self.compute, False, judged=judged)).running():
             yield lambda batch: ((step := stepper.prepare(batch, (self._seed, 0, 0))).batch, stepper.step(step)[1])

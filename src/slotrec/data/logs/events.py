@@ -20,10 +20,12 @@ from slotrec.data.sheet import dialect_of
 from slotrec.data.sheets.splits import chunks_of, sheet_of
 from slotrec.data.splits import SPLIT_BYTES
 from slotrec.features import Cells
-from slotrec.features.cells import Ids
+from slotrec.features.cells import Ids, as_text
 from slotrec.features.times import seconds_of
 
 Bad = tuple[Callable[[], str], str]  # a row's place, and what is wrong with it
+
+_FRACTION = r":[0-9]{2}[.,](?P<digits>[0-9]{1,9})"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Part:
     texts: dict[str, Any]
     bad: list[Bad]
     times: NDArray[np.float64] | None = None
+    ticks: NDArray[np.float64] | None = None  # what `times` are too coarse for
     ratings: NDArray[np.float64] | None = None
 
 
@@ -47,23 +50,27 @@ class Events:
     ratings: NDArray[np.float32]
     bad: list[Bad] = field(default_factory=list)
     below: int = 0  # events under min_rating
+    low: Ragged | None = None  # their items, by user
 
 
 def read_events(files: Sequence[DataFile], dataset: Dataset) -> Events:
     parts = [Part(np.empty(0, np.int64), np.empty(0, np.int64), {}, [])]
     parts += (replace(part, texts={}) for part in parts_of(files, dataset))
     users, items = np.concatenate([part.users for part in parts]), np.concatenate([part.items for part in parts])
-    times, ratings = (
+    times, ticks, ratings = (
         np.concatenate([np.zeros(p.users.size) if (own := getattr(p, name)) is None else own for p in parts])
-        for name in ("times", "ratings")
+        for name in ("times", "ticks", "ratings")
     )
     least = dataset.interactions.min_rating if dataset.interactions else None
-    kept = np.arange(users.size) if least is None else np.flatnonzero(ratings.astype(np.float32) >= np.float32(least))
-    ids, firsts, places = np.unique(users[kept], return_index=True, return_inverse=True)
-    order, by_first = kept[np.lexsort((times[kept], firsts[places]))], np.argsort(firsts)
-    bags = Ragged.from_lengths(items[order], np.bincount(places, minlength=ids.size)[by_first])
+    ids, firsts, places = np.unique(users, return_index=True, return_inverse=True)
+    order, by_first = np.lexsort((*[ticks] * bool(ticks.any()), times, firsts[places])), np.argsort(firsts)
+    is_low = ratings[order].astype(np.float32) < np.float32(-np.inf if least is None else least)
+    kept, low = (
+        Ragged.from_lengths(items[own], np.bincount(places[own], minlength=ids.size)[by_first])
+        for own in (order[~is_low], order[is_low])
+    )
     bad = [row for part in parts for row in part.bad]
-    return Events(ids[by_first], bags, ratings[order].astype(np.float32), bad, users.size - kept.size)
+    return Events(ids[by_first], kept, ratings[order[~is_low]].astype(np.float32), bad, low.values.size, low)
 
 
 def parts_of(files: Sequence[DataFile], dataset: Dataset) -> Iterator[Part]:
@@ -78,7 +85,7 @@ def _of_table(files: Sequence[DataFile], dataset: Dataset, log: Interactions) ->
     for file, chunk in chunks_of(files, dialect_of(dataset), columns):
         cells = Cells(chunk.columns, chunk.rows, sheet_of(file).decimal, dataset.missing_values)
         (users, no_user), (items, no_item) = cells.ids(log.user), cells.ids(log.item)
-        times = None if log.time is None else _times(cells, log.time, log.time_format)
+        times, ticks = (None, None) if log.time is None else _times(cells, log.time, log.time_format)
         ratings = None if log.rating is None else cells.numbers(log.rating)
         lacking = [no_user, no_item, *(np.isnan(own) for own in (times, ratings) if own is not None)]
         for name, rows in zip(columns, lacking, strict=True):
@@ -89,19 +96,24 @@ def _of_table(files: Sequence[DataFile], dataset: Dataset, log: Interactions) ->
         yield Part(
             users[good], items[good], {"user": chunk.columns[log.user], "item": chunk.columns[log.item]},
             [own for _, own in sorted(bad, key=lambda pair: pair[0])],
-            *(None if own is None else own[good] for own in (times, ratings)),
+            *(None if own is None else own[good] for own in (times, ticks, ratings)),
         )  # fmt: skip
 
 
-def _times(cells: Cells, name: str, format: str | None) -> NDArray[np.float64]:
-    """Only their order matters, so any numbers will do."""
+def _times(cells: Cells, name: str, format: str | None) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Only their order matters, so any numbers will do. The second array orders those that the first makes equal."""
     column = cells.columns[name]
     if not format and not pa.types.is_temporal(column.type):
-        trial = cells.fresh()
-        if not np.isnan(numbers := trial.numbers(name)).all():
-            cells.faults = trial.faults | cells.faults
-            return numbers
-    return seconds_of(cells, name, format)
+        numbers = (trial := cells.fresh()).numbers(name)
+        if np.count_nonzero(~np.isnan(numbers)) > len(trial.faults):
+            cells.faults, ticks = trial.faults | cells.faults, np.zeros(numbers.size)
+            if (rounded := (np.abs(numbers) >= 2**53) & (np.abs(numbers) < 2**62)).any():
+                lost = cells.fresh().ids(name)[0][rounded] - numbers[rounded].astype(np.int64)
+                ticks[rounded] = np.where(np.abs(lost) < 2**12, lost, 0)
+            return numbers, ticks
+    fractions = pc.struct_field(pc.extract_regex(as_text(cells.scalars(name)), _FRACTION), 0).fill_null("0")
+    ticks = pc.utf8_rpad(fractions, 9, "0").cast(pa.float64()).to_numpy()
+    return seconds_of(cells, name, format, "set time_format"), ticks
 
 
 def _of_lines(files: Sequence[DataFile], sessions: Sessions) -> Iterator[Part]:

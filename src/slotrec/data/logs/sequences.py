@@ -52,6 +52,10 @@ class SequenceRows(Converter):
         self._list = keys.list_length if isinstance(keys, Interactions) else None
         self._scored = keys.part in ("valid", "test") or bool(keys.earlier_path)
         self._labelled = bool(keys.negatives) or self._threshold is not None
+        self.if_no_rows = (
+            "no user has enough items for its part, history and min_rating. "
+            "If these are the later events of users, name the earlier ones in earlier_path"
+        )
         self._held: tuple[tuple[DataFile, ...], Targets] | None = None
         self._lock = threading.Lock()
         self.outputs: Outputs = (
@@ -89,7 +93,11 @@ class SequenceRows(Converter):
         ends = events.items.offsets[1:]
         targets = Targets(events, np.arange(ends.size), ends, ends, ends)
         for start in range(0, ends.size, QUERIES_AT_ONCE):
-            slots = self._slots(targets, targets.users[start : start + QUERIES_AT_ONCE], not self._keys.repeats)
+            slots = self._slots(
+                targets, users := targets.users[start : start + QUERIES_AT_ONCE], not self._keys.repeats
+            )
+            if events.low and not self._keys.repeats:
+                slots["seen"] = slots["seen"].joined(events.low.take(users))
             yield Batch.of_slots(slots | {"user": Ragged.from_array(slots["user"])})
 
     def _targets(self, files: Sequence[DataFile]) -> Targets:

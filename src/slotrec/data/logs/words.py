@@ -28,7 +28,13 @@ _OUTPUTS: dict[str, Outputs] = {
     "prose": ("word", "item"), "labelled": ("label", "text"),
     "pairs": ("word", "other", DenseSlot("similarity"), "item", "seen"),
 }  # fmt: skip
-_LABELLED = r"(?s)^(?P<labels>(?:__label__\S+\s*)+|\S*)(?P<text>.*)$"
+_MARKED = r"__label__\S+"
+_LABELLED = r"(?s)^(?P<label>[^\t]*\t|[^\s\x{a0}]*)(?P<text>.*)$"
+_NOT_LABELLED = {
+    r"^[^\s,;]+[,;][^\t]*$": "the line's label runs into a comma or a semicolon, as in a CSV file.\n"
+    "Write the label, a space or a tab, and the text; or read the file as a table, with features.",
+    r"(?i)^(label|class|category)\s+(text|sentence|title)$": "this looks like a header.\nRemove the line.",
+}
 _PAIR = r"^(?P<word>[^\s,;]+)[\s,;]+(?P<other>[^\s,;]+)[\s,;]+(?P<similarity>[^\s;]+)$"
 
 
@@ -40,6 +46,7 @@ class TextRows(Converter):
         assert dataset.text is not None
         self.name, self._keys, self._files = f"dataset {quote(dataset.name)}", dataset.text, files
         self.outputs, self._lock = _OUTPUTS[dataset.text.lines], threading.Lock()
+        self.if_no_rows = "no line has two words that reach min_count. Lower that" * (dataset.text.lines == "prose")
         self._counts: tuple[Ids, NDArray[np.float64]] | None = None
 
     def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:
@@ -47,7 +54,7 @@ class TextRows(Converter):
             if self._keys.lines != "labelled":
                 yield _words(found.lines)[1]
             else:
-                yield _labels(_labelled(found.lines).field("labels")).flatten()
+                yield _labelled(found.lines)[0].flatten()
 
     def convert(self, text: Text, seed: Seed, outputs: Sequence[str] | None, most_bad: int) -> Samples:
         found = TextLines.of(text)
@@ -65,7 +72,7 @@ class TextRows(Converter):
                 line, problem = next(iter(found.faults.items()))
                 raise DataError(f"{text.where(int(found.starts[line]))}: {problem}")
             for start in range(0, len(found.lines), QUERIES_AT_ONCE):
-                lines = pc.replace_substring_regex(found.lines.slice(start, QUERIES_AT_ONCE), r"__label__\S+", "")
+                lines = pc.replace_substring_regex(found.lines.slice(start, QUERIES_AT_ONCE), _MARKED, "")
                 if self._keys.lines == "labelled":
                     yield Batch.of_slots({"text": self._shortened(lines)})
                 else:
@@ -113,14 +120,19 @@ class TextRows(Converter):
             return self._counts
 
     def _texts(self, found: TextLines) -> tuple[dict[str, Any], Ids]:
-        parts = _labelled(found.lines)
-        cells = Cells({"label": _labels(parts.field("labels"))}, len(parts), missing_values=())
-        labels, words = cells.bags("label", " "), self._shortened(parts.field("text"))
+        spelt, texts = _labelled(found.lines)
+        cells = Cells({"label": spelt}, len(texts), missing_values=())
+        labels, words = cells.bags("label", " "), self._shortened(texts)
+        for pattern, problem in _NOT_LABELLED.items():
+            wrong = pc.and_not(
+                pc.match_substring_regex(found.lines, pattern), pc.match_substring_regex(found.lines, _MARKED)
+            )
+            cells.faults |= dict.fromkeys(pc.indices_nonzero(wrong).to_pylist(), problem)
         problem = "the line has a label and no word.\nWrite the label, a space or a tab, and the text."
         found.faults.update(
             dict.fromkeys(np.flatnonzero(words.lengths == 0).tolist(), problem) | cells.faults | found.faults
         )
-        lines = np.delete(np.arange(len(parts)), list(found.faults))
+        lines = np.delete(np.arange(len(texts)), list(found.faults))
         return {"label": labels.take(lines), "text": words.take(lines)}, lines
 
     def _shortened(self, texts: Any) -> Ragged:
@@ -153,9 +165,10 @@ def _words(texts: Any) -> tuple[Ragged, Any]:
     return Cells({"text": texts}, len(texts), missing_values=()).spelt_bags("text", None)
 
 
-def _labelled(lines: Any) -> Any:
-    return pc.extract_regex(lines, _LABELLED)
-
-
-def _labels(leading: Any) -> Any:
-    return pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring(leading, "__label__", "")))
+def _labelled(lines: Any) -> tuple[Any, Any]:
+    """Each line's labels and its text. Those that are marked may stand anywhere."""
+    parts, is_marked = pc.extract_regex(lines, _LABELLED), pc.match_substring_regex(lines, _MARKED)
+    marked = pc.replace_substring_regex(lines, r"(?s).*?__label__(\S+)|.+", "\\1\t")
+    labels = pc.utf8_trim_whitespace(pc.if_else(is_marked, marked, parts.field("label")))
+    texts = pc.if_else(is_marked, pc.replace_substring_regex(lines, _MARKED, ""), parts.field("text"))
+    return pc.split_pattern(labels, "\t"), texts
