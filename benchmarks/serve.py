@@ -40,7 +40,7 @@ def rows_of(log: Path) -> list[dict[str, Any]]:
 
 
 def exported(folder: Path, log: Path, config: str, *keys: str) -> Path:
-    keys = (f"workspace={log}", "mode=train", "runner.train.save_inference_path=bundle", *keys)
+    keys = (f"workspace={log}", "runner.train.save_inference_path=bundle", *keys)
     (folder := folder / config).mkdir()
     output_of([*SLOTREC, "run", HERE / f"{config}.yaml", *(f"-o{key}" for key in keys)], cwd=folder)
     return folder / "bundle" / "0"
@@ -129,6 +129,16 @@ def behind_http(path: Path, rows: list[dict[str, Any]], rounds: int) -> list[lis
         ]
 
 
+def precisions(checkpoint: Path) -> list[list[str]]:
+    lines = []
+    for precision in ("fp32", "fp16", "int8"):
+        out, started = checkpoint.with_name(precision), time.perf_counter()
+        told = output_of([*SLOTREC, "export", checkpoint, "--out", out, "--precision", precision]).split()
+        seconds, size = time.perf_counter() - started, next(out.glob("table-*")).stat().st_size
+        lines.append([precision, f"{size / 1e6:.1f}", told[5].strip("()") if told else "", f"{seconds:.1f}"])
+    return lines
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, os.cpu_count()}))
@@ -146,6 +156,9 @@ def main() -> None:
                     for line in beside_torch(path, rows_of(log), size, threads, given.rounds)
                 ],
             )
+        print_table(
+            ["Tables", "MB", "Change in test AUC", "Export, s"], precisions(path.parent.with_name("checkpoints"))
+        )
         keys = "phase.train.model=deepfm", "hyper_parameters.fc_sizes=[400,400,400]"
         path = exported(Path(folder), log := clicks(given.data, "dnn"), "dnn", *keys)
         print("\nWith a slot for each field, on all cores:")

@@ -10,7 +10,8 @@ dataset:
 hyper_parameters:
   optimizer: {class: Adam, learning_rate: 0.002}
   sparse_optimizer: {class: Adagrad, learning_rate: 0.05}
-  embed_size: 4
+  embed_size: 8
+  dropout_rate: 0.3
   hidden_size: 16
 phase: [{name: train, model: listwise}, {name: test}]
 runner:

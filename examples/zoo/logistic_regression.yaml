@@ -5,7 +5,7 @@ dataset:
   - {name: test, data_path: "{workspace}/frappe/frappe.test.libfm*"}
 hyper_parameters:
   num_field: 10
-  optimizer: {class: Adam, learning_rate: 0.05}
+  optimizer: {class: Adam, learning_rate: 0.01, l2: 0.00003}
 phase: [{name: train, model: logistic_regression}, {name: test}]
 runner:
   - name: train

@@ -180,11 +180,14 @@ def test_a_cluster_trains_and_searches_as_one_process_does():
     runners.config["dataset"], log = [], {"sessions": {"history": 2}}
     for name, kind in (("alone", "train"), ("sync", "local_cluster_train")):
         keys = {"class": kind, "distribute_strategy": "sync", "server_num": 2, "worker_num": 1 + (name == "sync")}
+        keys |= {"save_inference_path": f"{name}_bundles", "save_inference_interval": 9}
         runners.add(name, "sessions.txt", "sasrec", 64 // keys["worker_num"], log, validation=name, **keys)
     runners.add("tree", "sessions.txt", "tdm", 32, log, validation="tree", epochs=1)
     passes = {(p.runner, p.training): p for p in slotrec.run(runners.config)}
     assert {result.rows for result in passes.values()} == {64 * 5}
     assert passes["sync", False].metrics == pytest.approx(passes["alone", False].metrics, abs=1e-3)
+    alone, sync = (slotrec.load(f"{name}_bundles").recommend(["1 2"], top=3)["score"] for name in ("alone", "sync"))
+    assert sync.to_pylist() == pytest.approx(alone.to_pylist(), abs=1e-2)
     assert passes["tree", False].metrics["hr@2"] > 0
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -96,10 +97,11 @@ class RowReader(ABC):
         return own
 
     def _spelling(self, key: str) -> str | None:
-        if key in self.fields:
-            return key
-        alike = vars(self).get("_alike") or vars(self).setdefault("_alike", {folded(n): n for n in self.fields})
-        return alike.get(folded(key))
+        return key if key in self.fields else self._folded_fields.get(folded(key))
+
+    @cached_property
+    def _folded_fields(self) -> dict[str, str]:
+        return {folded(name): name for name in self.fields}
 
     def refusal(self, row: int, field: str, problem: str) -> RowError:
         return RowError(row, field, f"{problem}.\nIt takes {self.fields[field].takes}.")

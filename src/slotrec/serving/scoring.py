@@ -88,9 +88,13 @@ class Scorer(ABC):
         counts = zip(batch.schema.sparse, *self.unseen_counts(batch).tolist(), strict=True)
         return {slot: lacking / ids for slot, ids, lacking in counts if ids}
 
+    @cached_property
+    def _known_owners(self) -> dict[tuple[str, ...], Any]:
+        return {}
+
     def _owners(self, slots: tuple[str, ...]) -> list[tuple[Keys, NDArray[np.bool_], NDArray[np.int32]]]:
         """Each table, which of the slots it is the first to read, and their spaces in it."""
-        if slots not in (known := vars(self).setdefault("_known_owners", {})):
+        if slots not in (known := self._known_owners):
             firsts = [next((table for table in self.tables if slot in table.group.slots), None) for slot in slots]
             known[slots] = [
                 (
