@@ -159,7 +159,7 @@ def main() -> None:
         print_table(
             ["Tables", "MB", "Change in test AUC", "Export, s"], precisions(path.parent.with_name("checkpoints"))
         )
-        keys = "phase.train.model=deepfm", "hyper_parameters.fc_sizes=[400,400,400]"
+        keys = "mode=train", "phase.train.model=deepfm", "hyper_parameters.fc_sizes=[400,400,400]"
         path = exported(Path(folder), log := clicks(given.data, "dnn"), "dnn", *keys)
         print("\nWith a slot for each field, on all cores:")
         print_table(header, behind_http(path, rows_of(log), given.rounds))

@@ -125,6 +125,23 @@ def test_one_file_scores_ids_with_onnx_runtime_alone(trained, precision):
     assert session.run(None, feeds)[0] == pytest.approx(bundle.score(batch), abs=1e-5)
 
 
+def test_a_model_without_ids_is_one_file_too():
+    job = table_job(model="dnn")
+    job["dataset"][0]["features"] = {"price": "numeric"}
+    slotrec.run(job)
+    exported(out="one.onnx", single=True)
+    model, rows = slotrec.load("ck"), [{"price": 1.5}, {"price": None}]
+    found = onnxruntime.InferenceSession("one.onnx").run(None, inputs_of(model._scorer.reader.read(rows)[0]))[0]
+    assert found[:, 0] == pytest.approx(model.predict(rows), abs=1e-5)
+
+
+def test_a_bundle_among_checkpoints_does_not_hide_them(trained):
+    shutil.copytree(trained / "ck", "ck")
+    exported("ck/0", "ck/bundle")
+    assert np.array_equal(*(slotrec.load(own).predict(table_rows(9)) for own in ("ck", "ck/1")))
+    assert exported("ck", "newer") == []
+
+
 def test_the_frozen_formats_of_version_1_give_their_recorded_scores():
     expected = json.loads((FROZEN / "expected.json").read_text())
     for name in ("full", "delta"):
@@ -211,6 +228,8 @@ def test_exporting_over_a_bundle_leaves_those_who_have_it_open_their_scores(trai
         ({"out": "notes/a.txt"}, "is a file"),
         ({"out": "."}, "holds bundles"),
         ({"out": "s3://bucket/x"}, "copy that"),
+        ({"out": "bundle/inner"}, "inside a bundle"),
+        ({"out": "new.onnx"}, "add --single-file"),
         ({"precision": "int4"}, "int8"),
         ({"single": True, "base": "bundle"}, "no --base"),
         ({"checkpoint": "bundle"}, "exported already"),

@@ -80,10 +80,12 @@ def test_a_delta_finds_its_base_or_says_which_it_lacks():
     expected = slotrec.load("ck").predict(slot_rows())
     shutil.move("a/base", "b/renamed")
     assert slotrec.load("b").predict(slot_rows()) == pytest.approx(expected, abs=1e-6)
-    for keys, phrase in (({"out": "b/renamed"}, "would replace"), ({"precision": "fp16"}, "precision was")):
+    for keys, phrase in (({"out": "b/delta"}, "would replace"), ({"precision": "fp16"}, "precision was")):
         with refused(ConfigError, "cannot be the base", phrase):
             exported(base="b/delta", **keys)
-    exported("ck/1", "b/renamed")
+    with refused(ConfigError, "is the base of the delta", "b/delta"):
+        exported("ck/1", "b/renamed")
+    shutil.rmtree("b/renamed")
     with refused(CheckpointError, "is a delta of bundle", "Copy that too"):
         slotrec.load("b/delta")
 

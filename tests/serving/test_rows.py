@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import table_job, table_rows
-from support import SCHEMA, as_rows, read, refused
+from support import SCHEMA, as_rows, read, refused, write
 
 import slotrec
 from slotrec.core import Batch
@@ -76,6 +76,9 @@ def test_other_spellings_of_a_row(row):
     [
         ({"a": 2**64}, "a", "64 bits"),
         ({"b": [1, "x"]}, "b", '"x"'),
+        ({"a": "\x1c1"}, "a", "64 bits"),
+        ({"a": [{"x": None}]}, "a", '{"x": null}'),
+        ({str(n): None for n in range(20_000)}, None, "limit of 10,000"),
         ({"a": 1e16}, "a", "in full"),
         ({"a": [[1]]}, "a", "[1]"),
         ({"d": [1]}, "d", "a list of 2 numbers"),
@@ -113,6 +116,34 @@ def test_a_tables_rows_score_as_its_file_does_alone_or_together_and_as_text(tabl
             Batch.concat([reader.read([row])[0] for row in mixed]),
         ):
             assert score(batch)[:, 0] == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_nested_fields_name_folds_too(table):
+    rows = as_rows(table[0]._scorer.reader.read([{"shop.name": "s1"}, {"Shop": {"NAME": "s1"}}, {}])[0])
+    assert rows[0] == rows[1] != rows[2]
+
+
+def test_strings_have_the_decimal_mark_of_training_and_numbers_keep_their_value():
+    cells = [("7,5", "1,038", 7.5, 1.038), ("1,038", "1.038", 1.038, 1038), ("1.038", "0,5", 1038, 0.5)]
+    write("a.csv", "y;size;price\n" + "".join(f"{n % 3 % 2};{';'.join(cells[n % 3][:2])}\n" for n in range(90)))
+    job = table_job(data_path="a.csv", label="y", features={"size": "categorical", "price": "numeric"})
+    slotrec.run(job, {"runner.train.save_inference_path": "out"})
+    for model in map(slotrec.load, ("ck", "out")):
+        expected = model.predict("a.csv")[:3]
+        for own in (slice(0, 2), slice(2, 4)):
+            rows = [dict(zip(("size", "price"), each[own], strict=True)) for each in cells]
+            assert model.predict(rows) == pytest.approx(expected, abs=1e-6)
+        assert model.predict({"size": ["7,5"], "price": ["1,038"]}) == pytest.approx(expected[:1], abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "feature", [{"type": "cross", "of": ["genres", "history"]}, {"type": "text", "column": "title", "ngrams": [2, 4]}]
+)
+def test_ids_that_multiply_are_counted_before_they_are_made(feature):
+    slotrec.run(table_job(features={"genres": "multi", "history": "multi", "made": feature}))
+    told = []
+    batch = (reader := slotrec.load("ck")._scorer.reader).read_named(reader.named(table_rows(20)), told.append)[0]
+    assert told == [batch.slot("made").values.size]
 
 
 @given(data=st.data())

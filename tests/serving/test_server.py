@@ -84,7 +84,22 @@ def test_it_retrieves_what_recommend_does_in_users_own_ids():
         body = {"context": {"history": "|".join(history), "user": "x"}, "k": 2, "exclude": expected["item"][:1]}
         assert [each["item"] for each in server.post("/v1/retrieve", body)["results"]] == expected["item"][1:3]
         assert server.ask("/v1/retrieve", body | {"exclude": [[1]]})[1]["field"] == "exclude"
+        status, refusal, _ = server.ask("/v1/predict", {"rows": [{"item": "film 1"}, {"history": history}]})
+        assert (status, refusal["row"], refusal["field"]) == (422, 1, "item") and "/v1/retrieve" in refusal["detail"]
         check_openapi(server, ["/v1/predict", "/v1/rank", "/v1/retrieve"])
+
+
+def test_a_word_is_not_its_own_neighbour():
+    write("a.txt", "red green blue black white\n" * 50)
+    config = {
+        "dataset": [{"name": "train", "data_path": "a.txt", "text": {"subsample": 0}}],
+        "phase": [{"name": "train", "model": "word2vec"}],
+        "runner": [{"name": "train", "save_inference_path": "out"}],
+    }
+    slotrec.run(config)
+    with Server("out") as server:
+        found = [each["item"] for each in server.post("/v1/retrieve", {"context": {"word": "Red blue"}})["results"]]
+    assert found == slotrec.load("out").recommend(["Red blue"])["item"].to_pylist() and len(found) == 3
 
 
 def check_openapi(server, routes):
@@ -224,6 +239,7 @@ def test_a_bad_bundle_leaves_the_old_one_serving_until_it_is_mended(folder):
         shutil.rmtree("out/1")
         server.wait_for(old)
         shutil.rmtree("out")
+        eventually(lambda: "holds no bundle" in (server.get("/v1/model")["refused"] or ""))
         assert server.predict(ROWS) == before
 
 
@@ -239,9 +255,12 @@ def test_workers_add_up_their_counts_and_a_killed_one_is_replaced():
 
         eventually(lambda: all(any("table-0" in each.path for each in own.memory_maps()) for own in workers()))
         assert not any("libtorch" in each.path for own in workers() for each in own.memory_maps())
-        (killed := workers()[0]).kill()
-        eventually(lambda: not killed.is_running() and len(workers()) == 2)
+        shutil.move("out", "away")
+        workers()[0].kill()
+        eventually(lambda: "waits for a bundle" in server.log)
         assert len(server.predict(slot_rows(2))) == 2
+        shutil.move("away", "out")
+        eventually(lambda: sum(any("table-0" in each.path for each in own.memory_maps()) for own in workers()) == 2)
         orphans = workers()
         server.process.kill()
         eventually(lambda: not any(own.is_running() and own.status() != "zombie" for own in orphans))

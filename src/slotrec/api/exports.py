@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import cast, get_args
@@ -15,19 +15,17 @@ from slotrec.core.wording import count, listing, printable, quote
 from slotrec.data import Scoring, Source
 from slotrec.export.bundles import export_bundle
 from slotrec.export.examples import Examples
+from slotrec.export.folder import check_folder, check_no_base
 from slotrec.export.series import source_of
 from slotrec.export.single_file import single_file
 from slotrec.recordio.files import Output
 from slotrec.serving.bundle import Bundle
 from slotrec.serving.extras import need
-from slotrec.serving.format import bundles_in
 from slotrec.tables.frozen import Precision
 from slotrec.training.prediction import NetworkScorer, judge
 from slotrec.training.scores import metrics_of
 
 log = logging.getLogger("slotrec")
-
-Rows = Callable[[], AbstractContextManager[Source]]
 
 _JUDGED_ROWS, _MADE_UP_ROWS = 1_000_000, 500
 
@@ -42,24 +40,32 @@ def export(
         raise ConfigError(f"--out {printable(out)}: export to a folder of this machine, and copy that.")
     if single and base:
         raise ConfigError("--single-file holds all rows, and so takes no --base.")
-    if bundles_in(Path(path)):
-        raise ConfigError(f"{printable(path)} is exported already. Name a checkpoint.")
     for package in ("onnx", "onnxruntime"):
         need(package)
-    target = _single_target(Path(out)) if single else Path(out)
+    target = (_single_target if single else _bundle_target)(Path(out))
     under = Bundle.open(newest_bundle(base)) if base else None
     chosen = cast(Precision, precision or (under.manifest["precision"] if under else "fp32"))
     job, scorer = job_and_scorer(path, model)
-    changes = (
-        _changes(scorer, lambda: judged_rows(job(), scorer, data, is_config(path)), bool(data))
-        if chosen != "fp32" or data
-        else list
-    )
-    if single:
-        _write(target, single_file(scorer, chosen))
-    else:
-        export_bundle(scorer, target, chosen, source_of(scorer.checkpoint), under)
-    return [f"{chosen}: {line}" for line in changes()]
+    with ExitStack() as stack:
+
+        def rows() -> Source:
+            return stack.enter_context(judged_rows(job(), scorer, data, is_config(path)))
+
+        changes = _changes(scorer, rows, bool(data)) if chosen != "fp32" or data else list
+        if single:
+            _write(target, single_file(scorer, chosen))
+        else:
+            export_bundle(scorer, target, chosen, source_of(scorer.checkpoint), under)
+        return [f"{chosen}: {line}" for line in changes()]
+
+
+def _bundle_target(out: Path) -> Path:
+    if out.suffix.lower() == ".onnx" and not out.is_dir():
+        raise ConfigError(f"--out {printable(str(out))}: a bundle is a folder. Name one, or add --single-file.")
+    with suppress(OSError):  # writing will tell
+        check_folder(out)
+    check_no_base(out)
+    return out
 
 
 def _single_target(out: Path) -> Path:
@@ -74,10 +80,10 @@ def _write(path: Path, data: bytes) -> None:
     log.info("Exported %s: %.1f MB.", printable(str(path)), len(data) / 1e6)
 
 
-def _changes(scorer: NetworkScorer, rows: Rows, asked: bool) -> Callable[[], list[str]]:
+def _changes(scorer: NetworkScorer, rows: Callable[[], Source], asked: bool) -> Callable[[], list[str]]:
     """Measures the scorer now, and gives the function that tells how it has changed since."""
     try:
-        before = (measure := partial(_metrics, scorer, rows))()
+        before = (measure := partial(_metrics, scorer, rows()))()
     except SlotrecError as error:
         if asked:
             raise
@@ -103,15 +109,13 @@ def _changes(scorer: NetworkScorer, rows: Rows, asked: bool) -> Callable[[], lis
     return changed
 
 
-def _metrics(scorer: NetworkScorer, opened: Rows) -> tuple[str, dict[str, float]]:
-    with opened() as source:
-        scoring, rows = Scoring(judged=source.layout.scoring.judged), 0
-        metrics = metrics_of(scorer.network.model, scoring, False)
-        with scorer.stepping() as step, closing(iter(source.quietly().read(threads=scorer.threads))) as batches:
-            for batch, _ in batches:
-                judge(step, batch, metrics)
-                if (rows := rows + len(batch)) >= _JUDGED_ROWS:
-                    break
+def _metrics(scorer: NetworkScorer, source: Source) -> tuple[str, dict[str, float]]:
+    metrics, rows = metrics_of(scorer.network.model, Scoring(judged=source.layout.scoring.judged), False), 0
+    with scorer.stepping() as step, closing(iter(source.quietly().read(threads=scorer.threads))) as batches:
+        for batch, _ in batches:
+            judge(step, batch, metrics)
+            if (rows := rows + len(batch)) >= _JUDGED_ROWS:
+                break
     found = {name: value for metric in metrics for name, value in metric.result().items() if value is not None}
     if not found:
         raise ConfigError(f"dataset {quote(source.name)} gives no metric.")

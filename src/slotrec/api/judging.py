@@ -11,7 +11,7 @@ from pathlib import Path
 from slotrec import api
 from slotrec.api.jobs import open_feeds
 from slotrec.api.models import model_chooser, stored_model
-from slotrec.api.predictor import chosen_checkpoint
+from slotrec.api.predictor import chosen_checkpoint, is_exported
 from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job, Runner, load_job, native_tree
 from slotrec.core import ConfigError, DataError
@@ -55,6 +55,8 @@ def job_and_scorer(run: str, model: Path | None) -> tuple[Callable[[], Job], Net
         checkpoint = chosen_checkpoint(str(folder / phases[-1].name if phases[1:] else folder))
         choice = stored_model(checkpoint, model) if model else model_chooser(job)(phases[-1])
         return lambda: job, NetworkScorer.of(checkpoint, choice)
+    if is_exported(run):
+        raise ConfigError(f"{printable(run)} is exported already. Name a checkpoint, or the job's config.")
     checkpoint = chosen_checkpoint(run)
     return lambda: _stored_job(checkpoint), NetworkScorer.of(checkpoint, stored_model(checkpoint, model))
 
@@ -93,6 +95,5 @@ def _judged_on(job: Job, data: str | None) -> tuple[str, Holdout | None]:
     name, rules = job.phases_of(runner)[-1].dataset_name, runner.validation
     if not (rules or data):
         log.warning("the job has no test or validation rows, so it is judged on those that it trained on. See --data.")
-    return (rules and rules.dataset_name) or name, Holdout(
-        rules.holdout, True
-    ) if rules and rules.holdout and not data else None
+    holdout = Holdout(rules.holdout, True) if rules and rules.holdout and not data else None
+    return (rules and rules.dataset_name) or name, holdout

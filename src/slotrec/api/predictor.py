@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from slotrec import api
 from slotrec.api.frames import to_arrow
-from slotrec.checkpoint import BEST, Checkpoint, find_checkpoints, open_checkpoints
+from slotrec.checkpoint import BEST, Checkpoint, find_checkpoints, is_checkpoint, open_checkpoints
 from slotrec.config import Overrides
 from slotrec.core import CheckpointError, DataError, Pass, SlotrecError
 from slotrec.core.remote import as_path
@@ -46,14 +46,19 @@ def newest_bundle(path: PathLike) -> Path:
     raise CheckpointError(f"{place} {problem}.\nName a folder that slotrec export wrote.")
 
 
+def is_exported(path: PathLike) -> bool:
+    """Whether it is a bundle, or holds bundles and no checkpoint."""
+    return bool(bundles_in(Path(path))) and not any(map(is_checkpoint, find_checkpoints(Path(path))))
+
+
 def open_scorer(path: PathLike, model: PathLike | None) -> Scorer:
     """Torch is imported only for a checkpoint."""
     if Path(path).suffix.lower() == ".onnx" and Path(path).is_file():
         raise CheckpointError(f"{printable(str(path))} is for ONNX Runtime alone.\nExport without --single-file.")
-    if found := bundles_in(Path(path)):
+    if is_exported(path):
         from slotrec.serving.bundle import Bundle
 
-        return Bundle.open(found[0])
+        return Bundle.open(newest_bundle(path))
     checkpoint = chosen_checkpoint(path)
 
     from slotrec.api.models import stored_model
@@ -147,11 +152,13 @@ class Predictor:
         from slotrec.data.sheets.blocks import columns_of, numbered
         from slotrec.data.sheets.chunk import Chunk, flat_columns
         from slotrec.data.sheets.splits import places_of
+        from slotrec.features.spellings import LIKELY_COMMA
 
         table, layout = to_arrow(data), self._scorer.reader.layout
         assert layout.table is not None
         names = tuple(name for name, _ in flat_columns(table.slice(0, 0)))
-        file = numbered(DataFile(Path("the table"), 0, None, Sheet(format="parquet", names=names)), layout.table)
+        sheet = Sheet(format="parquet", names=names, decimal=LIKELY_COMMA if layout.table.transform.decimal else ".")
+        file = numbered(DataFile(Path("the table"), 0, None, sheet), layout.table)
         places = places_of(file, columns_of(layout))
 
         def load(start: int) -> Chunk:

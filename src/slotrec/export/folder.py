@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from slotrec.checkpoint.format import is_checkpoint
+from slotrec.checkpoint.manifests import digest_of
 from slotrec.checkpoint.shelf import lock
 from slotrec.core import CheckpointError, ConfigError, TrainingError
 from slotrec.core.wording import printable
@@ -51,11 +53,22 @@ def check_folder(folder: Path) -> None:
     place = printable(str(folder))
     if os.path.lexists(folder) and not folder.is_dir():
         raise ConfigError(f"{place} is a file, and a bundle is a folder. Name another.")
+    if is_bundle(around := folder.resolve().parent) or is_checkpoint(around):
+        raise ConfigError(f"{place} lies inside a bundle or a checkpoint. Name a folder beside that.")
     if folder.is_dir() and not is_bundle(folder):
         if bundles_in(folder):
             raise ConfigError(f"{place} holds bundles. Name a new folder inside it, as {place}/NAME.")
         if not all(path.name.startswith(".") or _OURS.fullmatch(path.name) for path in folder.iterdir()):
             raise ConfigError(f"{place} holds other files. Name a new folder, or a bundle to replace.")
+
+
+def check_no_base(folder: Path) -> None:
+    """Replacing a bundle ends the deltas on it. Only those beside it can be found."""
+    for other in bundles_in(folder.resolve().parent) if is_bundle(folder) else ():
+        with suppress(CheckpointError):  # what is damaged is lost already
+            if (base := FORMAT.read(other).get("base")) and digest_of(FORMAT.read(folder)).startswith(base["id"]):
+                problem = f"{printable(str(folder))} is the base of the delta {printable(str(other))}."
+                raise ConfigError(f"{problem}\nName a new folder, or delete the delta first.")
 
 
 @contextmanager

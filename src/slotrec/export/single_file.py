@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 
 from slotrec.core import Batch, CheckpointError, ConfigError, Unpooled
 from slotrec.core.version import __version__
+from slotrec.core.wording import printable
 from slotrec.export.bundles import REFERENCE_ROWS
 from slotrec.export.graphs import SHAPES, Graphs
 from slotrec.export.tables import check_range, round_in_place, weights_of
-from slotrec.export.tracing import LARGEST_GRAPH
+from slotrec.export.tracing import LARGEST_GRAPH, not_exportable
 from slotrec.serving.bundle import agree, gap
 from slotrec.serving.extras import need
 from slotrec.serving.graphs import Feeds, Graph
@@ -41,16 +42,21 @@ def single_file(scorer: NetworkScorer, precision: Precision) -> bytes:
     with scorer.scoring() as score:
         batches = [batch, *(front.usual(graphs.examples.batch(*shape)) for shape in SHAPES)]
         expected = list(map(score, batches))
+    raw = scorer.reader.layout.table
     about = {
         "format": "slotrec-onnx", "version": VERSION, "written_by": __version__, "model": signature.model,
         "slots": signature.inputs.sparse, "dense": signature.inputs.to_json()["dense"], "predictions": signature.names,
-        "padding": signature.padding, "features": signature.transform and signature.transform.to_json(),
+        "padding": signature.padding, "features": raw and raw.transform.to_json(),
         "reference": {name: own.tolist() for name, own in (inputs_of(batch) | {"predictions": expected[0]}).items()},
     }  # fmt: skip
     onnx.helper.set_model_props(model, {"slotrec": json.dumps(about)})
     _check_size(sum(own.ByteSize() for own in (*model.graph.node, *model.graph.initializer)))
-    run = Graph(data := model.SerializeToString(), 1)
-    if not agree(most := max(gap(run(inputs_of(own)), values) for own, values in zip(batches, expected, strict=True))):
+    try:
+        run = Graph(data := model.SerializeToString(), 1)
+        most = max(gap(run(inputs_of(own)), values) for own, values in zip(batches, expected, strict=True))
+    except ValueError as error:
+        raise not_exportable(scorer, printable(str(error)[:300])) from None
+    if not agree(most):
         raise CheckpointError(f"the file's scores differ from the trainer's by {most:.2g}.\nExport a bundle instead.")
     return data
 
@@ -101,7 +107,7 @@ class _Front:
         self._stored = {part: self._constant(array) for part, array in stored.items()}
         self._table, self._keys = table, table.rows.keys()
         parts = [self._pooled(slot) for slot in group.pooled] + [self._unpooled(read) for read in group.unpooled]
-        self._made[name] = self._op("Concat", *parts, axis=1)
+        self._made[name] = self._op("Concat", *parts, axis=1) if parts else self._no_bags(group.width)
 
     def put_before(self, model: Any, slots: tuple[str, ...]) -> None:
         helper, graph = self._onnx.helper, model.graph
@@ -133,6 +139,10 @@ class _Front:
         graph.node.extend(nodes)
         graph.initializer.extend(self._constants)
         model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+
+    def _no_bags(self, width: int) -> str:
+        rows = self._op("Shape", "ids" if self._schema.sparse else "dense", end=1)
+        return self._op("ConstantOfShape", self._op("Concat", rows, self._constant([0, width]), axis=0))
 
     def _pooled(self, slot: str) -> str:
         vectors = self._vectors(slot, self._of(slot, "weights"))

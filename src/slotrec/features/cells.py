@@ -32,6 +32,8 @@ _NOT_WORD = r"[^\pL\pN\pM]+"
 class Cells:
     """`faults` has, for each row that was found bad, what is wrong with it. Such a cell reads as missing."""
 
+    check_room: Callable[[int], None] = staticmethod(lambda _ids: None)  # asked before a few ids are made into many
+
     def __init__(
         self, columns: Mapping[str, Any], rows: int, decimal: str = ".", missing_values: Sequence[str] | None = None
     ) -> None:

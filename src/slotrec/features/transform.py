@@ -33,12 +33,14 @@ class Transform:
 
     known: for each feature with a minimum count, the ids that reached it, sorted.
     width: the columns of a training file without a header.
+    decimal: the training files' mark if it is a comma, for text that comes without a file to tell its own.
     """
 
     recipe: Recipe
     numbers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     known: Mapping[str, Ids] = field(default_factory=dict)
     width: int | None = None
+    decimal: str | None = None
     fitting: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -54,7 +56,9 @@ class Transform:
     def _stored(self) -> dict[str, Any]:
         known = {name: hashlib.sha256(ids.tobytes()).hexdigest()[:16] for name, ids in self.known.items()}
         fitted = {"numbers": dict(self.numbers), "known": known, "width": self.width}
-        return {"version": VERSION, **self.recipe.to_json(), **fitted}
+        return {"version": VERSION, **self.recipe.to_json(), **fitted} | (
+            {"decimal": self.decimal} if self.decimal else {}
+        )
 
     def arrays(self) -> dict[str, Ids]:
         return {f"{name}/known": ids for name, ids in self.known.items()}
@@ -64,7 +68,7 @@ class Transform:
         if stored["version"] != VERSION:
             raise CheckpointError(f"its features are of version {quote(stored['version'])}.\nUpgrade slotrec.")
         known = {name: np.array(arrays[f"{name}/known"]) for name in stored["known"]}
-        return cls(Recipe.from_json(stored), stored["numbers"], known, stored["width"])
+        return cls(Recipe.from_json(stored), stored["numbers"], known, stored["width"], stored.get("decimal"))
 
     @cached_property
     def schema(self) -> Schema:
@@ -154,7 +158,7 @@ def _ids(cells: Cells, column: str, feature: Feature) -> tuple[Bag, Flags]:
     starts = bags.offsets[1:] - lengths if feature.type == "sequence" else bags.offsets[:-1]
     values = bags.values[kept := np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
     if feature.ngrams:
-        grams = with_ngrams(values, spelt.take(kept), feature.ngrams)
+        grams = with_ngrams(values, spelt.take(kept), feature.ngrams, cells.check_room)
         values, offsets, lengths = grams.values, grams.offsets[offsets], np.diff(grams.offsets[offsets])
     weights = np.repeat(1 / np.maximum(lengths, 1), lengths).astype(np.float32) if feature.pooling == "mean" else None
     return Ragged(values, offsets, weights), lengths == 0
@@ -172,6 +176,7 @@ def _crossed(cells: Cells, name: str, left: Bag, right: Bag) -> Bag:
         lengths[large] = 0
         kept = np.repeat(lengths > 0, one.lengths)
         one = Ragged(one.values[kept], np.concatenate([[0], np.cumsum(one.lengths * (lengths > 0))]))
+    cells.check_room(int(lengths.sum()))
     k.cross(one.values, one.offsets, other.values, other.offsets, ids := np.empty(lengths.sum(), np.int64))
     if isinstance(left, Ragged) or isinstance(right, Ragged):
         return Ragged(ids, np.concatenate([[0], np.cumsum(lengths)]))

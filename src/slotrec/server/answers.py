@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic_core import from_json, to_json
@@ -15,7 +15,7 @@ from slotrec.core.wording import quote, suggest
 from slotrec.server.refusals import RefusalError
 from slotrec.server.settings import LONGEST_SEQUENCE, MOST_IDS, MOST_NESTED, MOST_TOP, Settings
 from slotrec.serving.bundle import Bundle
-from slotrec.serving.rows import Lacking, Row, RowError, RowReader, reader_of
+from slotrec.serving.rows import Lacking, Row, RowError, RowReader, reader_of, shown
 
 Body = dict[str, Any]
 Observer = Callable[[Bundle, Batch, Lacking], None]
@@ -116,9 +116,10 @@ class Answers:
         top, context = _top(body, 10), _value(body, "context", dict)
         with _blaming(lambda _: "context"):
             batch = self._batch(self.query_reader, rows := self.query_reader.named([context]))
-        seen = self._seen(_value(body, "exclude", list, []), "exclude")
-        if self._passes_over_history:
-            seen = seen.joined(self._seen(rows[0].get("history"), "context.history"))
+        seen = self._seen(self._items_reader, _value(body, "exclude", list, []), "exclude")
+        if (field := self._not_offered) is not None:
+            reader = self._items_reader if field == "history" else self._words_reader
+            seen = seen.joined(self._seen(reader, rows[0].get(field), f"context.{field}"))
         with _blaming(lambda _: "context"):
             ids, scores = (own[0] for own in self.bundle.top(batch.with_slot(SEEN, seen), top))
         pairs = zip(self._spelt(ids[scores > NO_SCORE]), scores.tolist(), strict=False)
@@ -129,13 +130,22 @@ class Answers:
         return reader_of(self._signature, {*self._signature.optional, *self._signature.item_slots})
 
     @cached_property
-    def _passes_over_history(self) -> bool:
-        """As it did when it was judged."""
+    def _not_offered(self) -> str | None:
+        """The field of a context whose items `recommend` passes over."""
         log = self._signature.log or {}
-        return not (log.get("interactions") or log.get("sessions") or {"repeats": True})["repeats"]
+        if "text" in log:
+            return "word"
+        return None if (log.get("interactions") or log.get("sessions") or {"repeats": True})["repeats"] else "history"
 
     @cached_property
-    def _seen_reader(self) -> RowReader:
+    def _items_reader(self) -> RowReader:
+        return self._list_reader("multi")
+
+    @cached_property
+    def _words_reader(self) -> RowReader:
+        return self._list_reader("text")
+
+    def _list_reader(self, kind: Literal["multi", "text"]) -> RowReader:
         """Of one list of items, which are read as the model's own are."""
         signature, transform = replace(self._signature, aligned=(), longest={}, rules={}, log=None), None
         if self._reader.layout.table:
@@ -143,12 +153,12 @@ class Answers:
             from slotrec.features import Recipe, Transform
 
             markers = self._reader.layout.table.transform.recipe.missing_values
-            transform = Transform(Recipe(features={SEEN: Feature(type="multi")}, labels={}, missing_values=markers))
+            transform = Transform(Recipe(features={SEEN: Feature(type=kind)}, labels={}, missing_values=markers))
         return reader_of(replace(signature, schema=Schema((SEEN,)), transform=transform, padding=None), ())
 
-    def _seen(self, items: Any, key: str) -> Ragged:
+    def _seen(self, reader: RowReader, items: Any, key: str) -> Ragged:
         try:
-            batch = self._seen_reader.read_named([{SEEN: items}])[0]
+            batch = reader.read_named([{SEEN: items}])[0]
         except RowError as error:
             raise RefusalError(422, f"{key}: {error.problem}", key) from None
         if batch.ids.values.size > MOST_TOP:
@@ -174,19 +184,27 @@ class Answers:
         return rows
 
     def _batch(self, reader: RowReader, rows: Sequence[Row]) -> Batch:
-        batch, lacking = reader.read_named(rows)
+        batch, lacking = reader.read_named(rows, _check_ids)
+        if reader is self._reader and (item := self._signature.item_slot) in lacking:
+            field, advice = reader.field_of(item), ", or ask /v1/retrieve for the best" * bool(self.bundle.search)
+            for row in (number for number, own in enumerate(rows) if field not in own):
+                raise RowError(row, field, f"it is left out, and it is what the model scores.\nGive it{advice}.")
         padded = batch.ids.values.size
         for slot in self.bundle.sequences.intersection(batch.schema.sparse):
             lengths = batch.ids.lengths[batch.slot_number(slot) :: len(batch.schema.sparse)]
             if lengths[row := int(lengths.argmax())] > LONGEST_SEQUENCE:
                 problem = f"it has {lengths[row]:,} ids, and the limit is {LONGEST_SEQUENCE:,}."
-                raise RowError(row, slot, f"{problem}\nSend the latest.")
+                raise RowError(row, reader.field_of(slot), f"{problem}\nSend the latest.")
             padded += int(lengths[row]) * len(batch) - int(lengths.sum())
-        if padded > MOST_IDS:
-            problem = f"the rows make {padded:,} ids, with each sequence as long as the longest"
-            raise RefusalError(413, f"{problem}, and the limit is {MOST_IDS:,}. Split the request.")
+        _check_ids(padded)
         self._observe(self.bundle, batch, lacking)
         return batch
+
+
+def _check_ids(ids: int) -> None:
+    if ids > MOST_IDS:
+        problem = f"the rows make at least {ids:,} ids, with each sequence as long as the longest"
+        raise RefusalError(413, f"{problem}, and the limit is {MOST_IDS:,}. Split the request.")
 
 
 @contextmanager
@@ -205,12 +223,12 @@ def _check_keys(body: Body, known: tuple[str, ...]) -> None:
 
 def _value(body: Body, key: str, kind: type, default: Any = None) -> Any:
     if type(value := default if body.get(key) is None else body[key]) is not kind:
-        found = "is missing" if value is None else f"is {quote(to_json(value)[:101].decode(errors='ignore'))}"
+        found = "is missing" if value is None else f"is {shown(value)}"
         raise RefusalError(422, f"{key}: it {found}. Give {_KINDS[kind]}.", key)
     return value
 
 
 def _top(body: Body, default: int) -> int:
     if not 1 <= (top := _value(body, "k", int, default)) <= MOST_TOP:
-        raise RefusalError(422, f"k: it is {quote(top)}. Give a whole number from 1 to {MOST_TOP:,}.", "k")
+        raise RefusalError(422, f"k: it is {shown(top)}. Give a whole number from 1 to {MOST_TOP:,}.", "k")
     return top

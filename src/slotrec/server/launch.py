@@ -1,16 +1,18 @@
 """Starting the workers on one socket."""
 
 import logging
+import multiprocessing
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slotrec.core import ConfigError
+from slotrec.core import ConfigError, SlotrecError
 from slotrec.core.cores import usable_cores
 from slotrec.core.wording import count, printable, quote
 from slotrec.server.settings import Settings
@@ -19,6 +21,7 @@ from slotrec.serving.extras import need
 log = logging.getLogger("slotrec")
 
 _SHUTDOWN_SECONDS, _IDLE_SECONDS, _BACKLOG = 15, 75, 1024
+_WAITING_SECONDS = 2.0
 
 
 def serve(
@@ -64,10 +67,25 @@ def serve(
 
 
 def _worker(settings: Settings, start_logging: Callable[[], None]) -> Any:
+    """One that replaces another may find the bundle gone. It then waits for one, while the others serve."""
     from slotrec.server.app import make_app
 
     start_logging()
-    return make_app(settings)
+    parent, told = multiprocessing.parent_process(), False
+    usual = {each: signal.signal(each, signal.SIG_DFL) for each in (signal.SIGINT, signal.SIGTERM)}
+    while parent is None or parent.is_alive():
+        try:
+            app = make_app(settings)
+        except SlotrecError as error:
+            if not told:
+                log.warning("a worker waits for a bundle. %s", error)
+            told = True
+            time.sleep(max(settings.poll_seconds, _WAITING_SECONDS))
+        else:
+            for each, handler in usual.items():
+                signal.signal(each, handler)
+            return app
+    raise SystemExit
 
 
 def _address(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

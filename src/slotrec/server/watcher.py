@@ -34,7 +34,7 @@ class Watcher:
         self._failed: dict[Path, tuple[object, float, str]] = {}
         self._verified: set[str] = set()
         if not self._take_newest(self._open):
-            raise CheckpointError(self.refused or f"{printable(str(settings.path))} holds no bundle.")
+            raise CheckpointError(self.refused)
 
     def verify_first(self) -> None:
         """The first bundle serves at once, and its large tables are read through meanwhile."""
@@ -67,6 +67,10 @@ class Watcher:
                     self._serving, taken = mark, True
                     break
             problems.append(problem)
+        if not paths:
+            problems.append(f"{printable(str(self._settings.path))} holds no bundle.")
+            if self._serving and self.refused != problems[0]:
+                log.warning("%s The one in service stays.", problems[0])
         self.refused = problems[0] if problems else None
         return taken
 

@@ -17,7 +17,7 @@ from slotrec.data import Layout
 from slotrec.data.sheets.blocks import table_of, within_rules
 from slotrec.features import Cells
 from slotrec.features.cells import Blame, Flags, Ids
-from slotrec.serving.rows import Field, Lacking, Row, RowError, RowReader
+from slotrec.serving.rows import Check, Field, Lacking, Row, RowError, RowReader, shown
 from slotrec.serving.signature import Signature
 
 _LISTS = ("multi", "sequence", "vector", "text")
@@ -27,6 +27,7 @@ class TableReader(RowReader):
     def __init__(self, signature: Signature, layout: Layout) -> None:
         super().__init__(signature, layout)
         self._transform = table_of(layout).transform
+        self._decimal = self._transform.decimal or "."
         recipe, self.fields = self._transform.recipe, {}
         for name, column in recipe.columns.items():
             feature, rule = recipe.features[name], layout.rules.get(name)
@@ -39,12 +40,13 @@ class TableReader(RowReader):
         self._others = [column for column in self.fields if column not in (*self._ids, *self._numbers)]
         self._features = {column: recipe.features[name] for name, column in reversed(recipe.columns.items())}
 
-    def _batch(self, rows: Sequence[Row]) -> tuple[Batch, Lacking]:
+    def _batch(self, rows: Sequence[Row], check: Check | None) -> tuple[Batch, Lacking]:
         columns = {name: self._column(rows, name) for name in self._others}
         joined = self._scalars(rows, self._ids), self._scalars(rows, self._numbers)
         for names, array in zip((self._ids, self._numbers), joined, strict=True):
             columns |= {name: array.slice(number * len(rows), len(rows)) for number, name in enumerate(names)}
-        cells = _JoinedCells(columns, len(rows), missing_values=self._transform.recipe.missing_values)
+        cells = _JoinedCells(columns, len(rows), self._decimal, self._transform.recipe.missing_values)
+        cells.check_room = check or cells.check_room
         cells.read_at_once(self._ids, self._numbers, *joined)
         batch, lacking = self._transform.apply(cells)
         batch = replace(batch, schema=self.layout.schema, ids=within_rules(batch, self.layout, cells))
@@ -68,6 +70,8 @@ class TableReader(RowReader):
 
     def _column(self, rows: Sequence[Row], name: str) -> Any:
         values, feature = [row.get(name) for row in rows], self._features[name]
+        if feature.type in _LISTS and feature.separator == ",":  # which a number's text may hold
+            values = [[value] if type(value) is float else value for value in values]
         if feature.type not in _LISTS or not any(type(value) is list for value in values):
             return self._scalars(rows, [name])
         lists = [
@@ -84,10 +88,11 @@ class TableReader(RowReader):
 
     def _text(self, row: int, field: str, value: Any) -> str | None:
         if type(value) is float:  # one that may have been rounded keeps an exponent, which an id is refused for
-            return f"{value:.17e}" if abs(value) >= 2**53 else str(int(value)) if value.is_integer() else repr(value)
+            text = f"{value:.17e}" if abs(value) >= 2**53 else str(int(value)) if value.is_integer() else repr(value)
+            return text if self._decimal == "." or self.fields[field].kind == "time" else text.replace(".", ",")
         if value is None or type(value) in (str, int, bool):
-            return None if value is None else str(value)
-        raise self.refusal(row, field, f"it holds {quote(value)}, which is not one value")
+            return None if value is None else str(value).lower() if type(value) is bool else str(value)
+        raise self.refusal(row, field, f"it holds {shown(value)}, which is not one value")
 
 
 class _JoinedCells(Cells):

@@ -1,9 +1,11 @@
 """Rows as JSON has them, `{field: value}`, read as training read its files."""
 
+import json
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,15 +13,18 @@ from typing import Any
 import numpy as np
 
 from slotrec.core import Batch, DataError, Ragged
-from slotrec.core.wording import count, folded, quote, suggest
+from slotrec.core.wording import count, folded, printable, quote, suggest
 from slotrec.data import IdRule, Layout
 from slotrec.data.sheet import Dialect
 from slotrec.serving.signature import Signature
 
 Row = Mapping[str, Any]
 Lacking = dict[str, int]  # for each slot, the rows that have no value for it
+Check = Callable[[int], None]  # is told of so many ids before they are made
 
-_WHOLE = re.compile(r"\s*[-+]?[0-9]{1,20}\s*")
+MOST_OTHER_FIELDS = 10_000
+
+_WHOLE = re.compile(r"\s*[-+]?[0-9]{1,20}\s*", re.ASCII)
 _FLOAT32_MOST = float(np.finfo(np.float32).max)
 
 
@@ -29,6 +34,14 @@ class RowError(DataError):
     def __init__(self, row: int, field: str | None, problem: str, place: str | None = None) -> None:
         super().__init__(f"{place or f'row {row + 1}'}{'' if field is None else f', field {quote(field)}'}: {problem}")
         self.row, self.field, self.problem = row, field, problem
+
+
+def shown(value: Any) -> str:
+    """As JSON has it."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if not isinstance(value, str):
+            return printable(f"{text[:100]}..." if len(text := json.dumps(value, ensure_ascii=False)) > 100 else text)
+    return quote(value)
 
 
 @dataclass(frozen=True)
@@ -57,14 +70,17 @@ class RowReader(ABC):
         self.layout, self._signature, self._labels = layout, signature, {*signature.schema.labels, *signature.optional}
 
     @abstractmethod
-    def _batch(self, rows: Sequence[Row]) -> tuple[Batch, Lacking]: ...
+    def _batch(self, rows: Sequence[Row], check: Check | None) -> tuple[Batch, Lacking]: ...
+
+    def field_of(self, slot: str) -> str:
+        return self.layout.table.transform.recipe.columns.get(slot, slot) if self.layout.table else slot
 
     def read(self, rows: Sequence[Any]) -> tuple[Batch, Lacking]:
         return self.read_named(self.named(rows))
 
-    def read_named(self, rows: Sequence[Row]) -> tuple[Batch, Lacking]:
-        batch, lacking = self._batch(rows)
-        check_lengths(batch, self._signature)
+    def read_named(self, rows: Sequence[Row], check: Check | None = None) -> tuple[Batch, Lacking]:
+        batch, lacking = self._batch(rows, check)
+        check_lengths(batch, self._signature, self.field_of)
         return batch, lacking
 
     def named(self, rows: Sequence[Any], given: Collection[str] = ()) -> Sequence[Row]:
@@ -77,16 +93,19 @@ class RowReader(ABC):
 
     def _renamed(self, number: int, row: Any, given: Collection[str], spellings: dict[str, str | None]) -> Row:
         if not isinstance(row, Mapping):
-            raise RowError(number, None, f"it is {quote(row)}.\nWrite it as an object of fields and their values.")
+            raise RowError(number, None, f"it is {shown(row)}.\nWrite it as an object of fields and their values.")
         own, foreign, waiting = {}, [], list(row.items())
         for key, value in waiting:
+            if len(spellings) > len(self.fields) + MOST_OTHER_FIELDS:
+                problem = f"there are more fields that the model lacks than the limit of {MOST_OTHER_FIELDS:,}."
+                raise RowError(number, None, f"{problem}\nLeave them out.")
             if key not in spellings:
                 spellings[key] = self._spelling(str(key))
             if (name := spellings[key]) is not None and (name == key or name not in row):
                 if name in own:
                     raise RowError(number, name, "it is given twice, in two spellings.\nRemove one.")
                 own[name] = value
-            elif any(field.startswith(f"{key}.") for field in self.fields if isinstance(value, Mapping | None)):
+            elif self._nests and (value is None or isinstance(value, Mapping)) and folded(str(key)) in self._nests:
                 waiting += [(f"{key}.{inner}", each) for inner, each in (value or {}).items()]
             elif key not in self._labels:
                 foreign.append(str(key))
@@ -103,6 +122,10 @@ class RowReader(ABC):
     def _folded_fields(self) -> dict[str, str]:
         return {folded(name): name for name in self.fields}
 
+    @cached_property
+    def _nests(self) -> set[str]:
+        return {folded(name[:at]) for name in self.fields for at, letter in enumerate(name) if letter == "."}
+
     def refusal(self, row: int, field: str, problem: str) -> RowError:
         return RowError(row, field, f"{problem}.\nIt takes {self.fields[field].takes}.")
 
@@ -115,15 +138,16 @@ def reader_of(signature: Signature, without: Collection[str]) -> RowReader:
     return TableReader(signature, layout)
 
 
-def check_lengths(batch: Batch, signature: Signature) -> None:
+def check_lengths(batch: Batch, signature: Signature, field_of: Callable[[str], str] = str) -> None:
     for one, other in signature.aligned:
         ours, theirs = batch.slot(one).lengths, batch.slot(other).lengths
         for row in np.flatnonzero(ours != theirs)[:1].tolist():
-            problem = f"it has {count(theirs[row], 'id')}, and {quote(one)} has {ours[row]}."
-            raise RowError(row, other, f"{problem}\nThe model reads them side by side, so give both as many.")
+            problem = f"it has {count(theirs[row], 'id')}, and {quote(field_of(one))} has {ours[row]}."
+            raise RowError(row, field_of(other), f"{problem}\nThe model reads them side by side, so give both as many.")
     for slot, most in signature.longest.items():
         for row in np.flatnonzero((lengths := batch.slot(slot).lengths) > most)[:1].tolist():
-            raise RowError(row, slot, f"it has {lengths[row]} ids, and the model has room for {most}.\nShorten it.")
+            problem = f"it has {lengths[row]} ids, and the model has room for {most}.\nShorten it."
+            raise RowError(row, field_of(slot), problem)
 
 
 class SlotReader(RowReader):
@@ -141,7 +165,7 @@ class SlotReader(RowReader):
         self._widths = [(slot.name, slot.width) for slot in schema.dense]
         self._ruled = [(number, rule) for number, rule in enumerate(self._rules) if rule.length or rule.size]
 
-    def _batch(self, rows: Sequence[Row]) -> tuple[Batch, Lacking]:
+    def _batch(self, rows: Sequence[Row], check: Check | None) -> tuple[Batch, Lacking]:
         lacking: Lacking = {}
         ids, dense = self._ids(rows, lacking), self._dense(rows, lacking)
         return Batch(self.layout.schema, ids, dense, np.empty((len(rows), 0), np.float32)), lacking
@@ -194,7 +218,7 @@ class SlotReader(RowReader):
         if isinstance(value, int | np.integer) and -(2**63) <= value < 2**64:
             return int(value) % 2**64
         row, slot = divmod(bag, len(self.layout.schema.sparse))
-        problem = f"it holds {quote(value)}, which is no whole number of 64 bits, written in full"
+        problem = f"it holds {shown(value)}, which is no whole number of 64 bits, written in full"
         raise self.refusal(row, self.layout.schema.sparse[slot], problem)
 
     def _dense(self, rows: Sequence[Row], lacking: Lacking) -> Any:
@@ -225,7 +249,7 @@ class SlotReader(RowReader):
                 return number
         except (TypeError, ValueError, OverflowError):
             pass
-        raise self.refusal(row, field, f"it holds {quote(value)}, which is not a finite float32 number")
+        raise self.refusal(row, field, f"it holds {shown(value)}, which is not a finite float32 number")
 
 
 def _flat(values: list[Any]) -> list[Any]:

@@ -13,6 +13,7 @@ from slotrec.core.wording import count, listing, quote
 from slotrec.data import DataFile, Holdout, Layout, Order, Source, Table
 from slotrec.data.sheet import dialect_of
 from slotrec.features import Recipe, Transform, fit_transform
+from slotrec.features.spellings import LIKELY_COMMA
 from slotrec.models.base import Labels
 from slotrec.training.feeds import Feed, periods_of
 
@@ -68,7 +69,9 @@ def fitted(job: Job, feed: Feed, recipe: Recipe, holdout: float | None, earlier:
         problem = f"no period has data yet, on which to fit the features of dataset {quote(dataset.name)}."
         raise job.places.error(("dataset", dataset.name), f"{problem} Start once the first is there.")
     widths = (len(file.sheet.names) for file in files if file.sheet and file.sheet.names and not recipe.header)
-    blank = Transform(recipe, width=next(widths, None))
+    marks = [file.sheet.decimal for file in files if file.sheet and file.sheet.names]
+    comma = min(marks) if marks and set(marks) <= {",", LIKELY_COMMA} else None
+    blank = Transform(recipe, width=next(widths, None), decimal=comma)
     if blank.width:  # now every file can be held to it
         feed.keep(source(blank, [replace(file, sheet=None) for file in files]).files if len(files) > 1 else files)
     transform = fit_transform(blank, read, earlier)
