@@ -5,7 +5,11 @@ import pytest
 from support import SCHEMA, random_batch, refused
 
 from slotrec.core import ConfigError, DataError, TableSpec, Unpooled
+from slotrec.export.tables import stored_table
+from slotrec.serving.tensors import arrays_in, as_bytes
 from slotrec.tables import Table, group_tables, plan_lookup, pool, spread
+from slotrec.tables.frozen import FrozenTable, Layer
+from slotrec.tables.pooling import fields_of
 
 
 def looked_up(spec, batch):
@@ -58,6 +62,29 @@ def test_a_feature_list_is_scaled_by_its_values_and_its_zero_id_is_zero():
     values = batch.slot("b").values
     expected = bags.vectors[[number("b", v) for v in values], :3] * (batch.dense.ravel() * (values != 1))[:, None]
     np.testing.assert_allclose(pool(bags, slice(0, 3)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dim", [1, 10, 33])
+@pytest.mark.parametrize(
+    ("keys", "lengths"),
+    [
+        ({"pooling": "mean"}, (0, 4)),
+        ({"slots": ("b",), "share_ids": True}, (0, 4)),
+        ({"slots": ("a", "b"), "sequences": ("a",), "pooling": "mean"}, (0, 4)),
+        ({"sequences": (Unpooled("b", 2, "d", zero_id=1),)}, (2, 3)),
+    ],
+)
+def test_a_frozen_tables_one_call_gives_what_the_plain_steps_do(dim, keys, lengths):
+    rng, (group,) = np.random.default_rng(dim), group_tables({"t": TableSpec(dim=dim, init_std=1, **keys)}, SCHEMA)
+    lookup = plan_lookup(group, random_batch(SCHEMA, 5, rng, lengths=lengths))
+    (table := Table(group, (), seed=0)).pull(lookup.ids, lookup.spaces, create=True)
+    frozen = FrozenTable([Layer(group, arrays_in(b"".join(as_bytes(stored_table(table, "fp32", None)))))])
+    for rows in (1, 2, 50):
+        batch = random_batch(SCHEMA, rows, rng, lengths=lengths, weighted=rows > 1)
+        np.testing.assert_allclose(frozen.fields(batch), fields_of(table, batch), atol=1e-6)
+    if lengths == (2, 3):
+        with refused(DataError, "exactly 2"):
+            frozen.fields(random_batch(SCHEMA, 9, rng))
 
 
 def test_tables_that_are_read_alike_share_a_row():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from slotrec.models.tree.tdm import TDM
 from slotrec.serving.bundle import agree, gap
 from slotrec.serving.graphs import Feeds, Graph, feeds_of, slots_of
 from slotrec.serving.scoring import completed
+from slotrec.tables.pooling import fields_of
 from slotrec.training.prediction import NetworkScorer
 from slotrec.training.step import Stepper
 
@@ -89,4 +91,6 @@ class Graphs:
         return traced(self.scorer, self.slots, feeds | (more or {}), output, function)
 
     def _feeds(self, batch: Batch, wanted: set[str] | None) -> Feeds:
-        return feeds_of(completed(batch, self._schema), self._tables, self.slots, wanted)
+        return feeds_of(
+            completed(batch, self._schema), [partial(fields_of, own) for own in self._tables], self.slots, wanted
+        )

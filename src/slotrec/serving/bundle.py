@@ -1,7 +1,7 @@
 """A bundle as a scorer: mapped tables under a graph. It needs no torch, and runs no code from its files."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -44,6 +44,7 @@ class Bundle(Scorer):
             FrozenTable([Layer(group, own.arrays(f"table-{number}")) for own in self.chain])
             for number, group in enumerate(groups)
         ]
+        self._fields = [table.fields for table in self.tables]
         self._schema = replace(self.signature.inputs, sparse=slots_of(self.signature.inputs, groups))
         self.sequences = {read.slot for group in groups for read in group.unpooled if not read.length}
         self._graph, self.search = Graph(stored.bytes("dense.onnx"), self.threads, spinning), None
@@ -92,28 +93,27 @@ class Bundle(Scorer):
 
     def score(self, batch: Batch) -> Values:
         slots, graph = self._schema.sparse, self._graph
-        parts = [graph(feeds_of(part, self.tables, slots, graph.inputs)) for part in self._parts(batch, _ROWS_AT_ONCE)]
+        parts = [graph(feeds_of(part, self._fields, slots, graph.inputs)) for part in self._parts(batch, _ROWS_AT_ONCE)]
         return finite(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def top(self, batch: Batch, top: int) -> Top:
         search = self.search
         assert search is not None
         found = [
-            search.top(part, feeds_of(part, self.tables, self._schema.sparse, search.graph.inputs), top)
+            search.top(part, feeds_of(part, self._fields, self._schema.sparse, search.graph.inputs), top)
             for part in self._parts(batch, search.rows_at_once)
         ]
         ids, scores = (np.concatenate(own) for own in zip(*found, strict=True))
         return ids, finite(scores)
 
-    def _parts(self, batch: Batch, size: int) -> Iterator[Batch]:
+    def _parts(self, batch: Batch, size: int) -> Iterable[Batch]:
         if batch.schema.sparse != self._schema.sparse or batch.schema.dense != self._schema.dense:
             batch = completed(batch, self._schema)
         if self.sequences and len(batch) > 1:
             size = min(size, max(_PAIRS_AT_ONCE // int(batch.ids.lengths.max(initial=1)) ** 2, 1))
         if len(batch) <= size:
-            yield batch
-        else:
-            yield from (batch.take(np.arange(at, min(at + size, len(batch)))) for at in range(0, len(batch), size))
+            return (batch,)
+        return (batch.take(np.arange(at, min(at + size, len(batch)))) for at in range(0, len(batch), size))
 
     def reference(self, rows: list[Any]) -> dict[str, Any]:
         """What it makes of some rows, as its manifest records that."""

@@ -1,22 +1,17 @@
 """A dense part in ONNX Runtime, and its inputs. docs/bundles.md lists those."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, Schema
 from slotrec.serving.extras import need
-from slotrec.tables import TableGroup, plan_lookup, pool
+from slotrec.tables import TableGroup
 
 Feeds = dict[str, NDArray[Any]]
-
-
-class Vectors(Protocol):
-    group: TableGroup
-
-    def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]: ...
+Fields = Callable[[Batch], NDArray[np.float32]]  # a table's
 
 
 class Graph:
@@ -49,15 +44,12 @@ def slots_of(schema: Schema, groups: Sequence[TableGroup]) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*schema.sparse, *(slot for group in groups for slot in group.slots)]))
 
 
-def feeds_of(batch: Batch, tables: Sequence[Vectors], slots: tuple[str, ...], wanted: Collection[str] | None) -> Feeds:
+def feeds_of(batch: Batch, tables: Sequence[Fields], slots: tuple[str, ...], wanted: Collection[str] | None) -> Feeds:
     """The `wanted` inputs, or all. The batch has all the `slots`."""
     feeds: Feeds = {"dense": batch.dense} if wanted is None or "dense" in wanted else {}
     for number, table in enumerate(tables):
         if (name := f"table_{number}") in (wanted or [name]):
-            lookup, width = plan_lookup(table.group, batch), table.group.width
-            vectors = table.vectors(lookup.ids, lookup.spaces)
-            pooled = pool(lookup.bags(slice(0, len(batch)), vectors, vectors), slice(0, width))
-            feeds[name] = pooled.reshape(len(batch), lookup.per_row, width)
+            feeds[name] = table(batch)
     if wanted is not None and len(feeds) == len(wanted):
         return feeds
     lengths = batch.ids.lengths.reshape(len(batch), -1)

@@ -1,6 +1,7 @@
 """A model's predictions for rows that need no labels, in their order."""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -156,7 +157,7 @@ class Scorer(ABC):
 
 
 def finite(values: Values) -> Values:
-    if not np.isfinite(values).all():
+    if not (math.isfinite(values.item()) if values.size == 1 else np.isfinite(values).all()):
         problem = "its prediction is not a finite number.\nCheck for values far larger than those of training."
         raise RowError(int(np.isfinite(values).all(1).argmin()), None, problem, "a row")
     return values

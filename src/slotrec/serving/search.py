@@ -12,8 +12,9 @@ from slotrec.core import Batch
 from slotrec.core.tree import Ints, among, beam_search, levels_of
 from slotrec.core.vocabulary import NO_SCORE, SEEN, places_among
 from slotrec.serving.extras import need
-from slotrec.serving.graphs import Feeds, Graph, Vectors
+from slotrec.serving.graphs import Feeds, Graph
 from slotrec.serving.scoring import Top
+from slotrec.tables.pooling import Vectors
 
 
 class Search:

@@ -9,9 +9,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrec.core.kernels import I32, I64, ReadI32, ReadI64, helper, kernel
-from slotrec.core.simd import peek, plus, prefetch, shift_right, times
+from slotrec.core import Batch
+from slotrec.core.kernels import F32, I32, I64, F32x2, F32x3, I64x2, ReadF32x2, ReadI32, ReadI64, helper, kernel
+from slotrec.core.simd import LANES, load, peek, plus, prefetch, shift_right, splat, store, times
 from slotrec.tables.group import TableGroup
+from slotrec.tables.lookup import BAGS, HAS_ZERO_ID, NO_WEIGHTS, SLOT, SPACE, VALUES, ZERO_ID, reads_of
+from slotrec.tables.pooling import fields_of
 
 Precision = Literal["fp32", "fp16", "int8"]
 Arrays = Mapping[str, NDArray[Any]]
@@ -26,11 +29,11 @@ class Layer:
 
     def __init__(self, group: TableGroup, arrays: Arrays) -> None:
         self.group, self.arrays, rows = group, arrays, arrays["ids"].size
-        self.ids, self.spaces, self._starts = arrays["ids"], arrays["spaces"], arrays["starts"]
-        self._bits = (self._starts.size - 1).bit_length() - 1
+        self.ids, self.spaces, starts = arrays["ids"], arrays["spaces"], arrays["starts"]
+        self.index = starts, (bits := (starts.size - 1).bit_length() - 1), self.ids, self.spaces
         kinds = {
             "ids": ((rows,), np.int64), "spaces": ((rows,), np.int32), "gone": ((rows + 1,), np.uint8),
-            "starts": (((1 << max(self._bits, 1)) + 1,), np.int32),
+            "starts": (((1 << max(bits, 1)) + 1,), np.int32),
             "scales": ((rows + 1, len(group.specs)), np.float32),
             "weights": ((rows + 1, group.width), arrays["weights"].dtype),
         }  # fmt: skip
@@ -41,7 +44,7 @@ class Layer:
         """Each key's row, or -1."""
         if ids.shape != spaces.shape:
             raise ValueError("each id needs one space")
-        _find(self._starts, self._bits, self.ids, self.spaces, ids, spaces, found := np.empty(ids.size, np.int32))
+        _find(*self.index, ids, spaces, found := np.empty(ids.size, np.int32))
         return found
 
     def vectors(self, rows: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -53,7 +56,25 @@ class FrozenTable:
     """The newest layer, which is the first, has the say on a key."""
 
     def __init__(self, layers: Sequence[Layer]) -> None:
-        self.layers, self.group = layers, layers[0].group
+        self.layers, self.group, weights = layers, layers[0].group, layers[0].arrays["weights"]
+        self._whole = (*layers[0].index, weights) if len(layers) == 1 and weights.dtype == np.float32 else None
+        self._is_fixed = all(read.length for read in self.group.unpooled)
+        self._last: tuple[object, I64x2, int] | None = None
+
+    def fields(self, batch: Batch) -> NDArray[np.float32]:
+        """As `fields_of`. For a few rows the time goes by the number of calls, so a full fp32 table makes one."""
+        if self._whole is None:
+            return fields_of(self, batch)
+        if (last := self._last) is None or last[0] is not batch.schema:
+            last = (batch.schema, *reads_of(self.group, batch)[:2])
+            self._last = last if self._is_fixed else None
+        ids, out = batch.ids, np.empty((len(batch.dense), last[2], self.group.width), np.float32)
+        fits = _gather(
+            *self._whole, ids.values, ids.offsets, NO_WEIGHTS if ids.weights is None else ids.weights, batch.dense,
+            len(batch.schema.sparse), last[1], self._is_fixed, self.group.spec.pooling == "mean",
+            np.empty(2 * ids.values.size, np.int32), out,
+        )  # fmt: skip
+        return out if fits else fields_of(self, batch)  # which says what is wrong
 
     def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]:
         """[keys, width]; zeros for an unknown key."""
@@ -112,6 +133,45 @@ def _hash_all(ids: I64, spaces: I32, hashes: I64) -> None:
 
 @kernel
 def _find(starts: ReadI32, bits: int, keys: ReadI64, owners: ReadI32, ids: I64, spaces: I32, found: I32) -> None:
+    _search(starts, bits, keys, owners, ids, spaces, found)
+
+
+@kernel
+def _gather(
+    starts: ReadI32, bits: int, keys: ReadI64, owners: ReadI32, vectors: ReadF32x2, ids: I64, offsets: I64, given: F32,
+    dense: F32x2, slots: int, reads: I64x2, exact: bool, mean: bool, scratch: I32, out: F32x3,
+) -> bool:  # fmt: skip
+    """Find, weigh and pool, as `reads_of` describes. False if a slot that is to be `exact` has another length."""
+    spaces, found, width, at = scratch[: ids.size], scratch[ids.size :], out.shape[2], 0
+    spaces[:] = 0
+    for row in range(len(out)):
+        for read in reads:
+            start, stop = offsets[row * slots + read[SLOT]], offsets[row * slots + read[SLOT] + 1]
+            if exact and read[BAGS] and stop - start != read[BAGS]:
+                return False
+            spaces[start:stop] = read[SPACE]
+    _search(starts, bits, keys, owners, ids, spaces, found)
+    for row in range(len(out)):
+        for read in reads:
+            start, stop = offsets[row * slots + read[SLOT]], offsets[row * slots + read[SLOT] + 1]
+            share = np.float32(1) / np.float32(stop - start) if mean and not read[BAGS] else np.float32(1)
+            for bag in range(max(read[BAGS], 1)):
+                first, last = (start + bag, min(start + bag + 1, stop)) if read[BAGS] else (start, stop)
+                for d in range(0, width, LANES):
+                    pooled = splat(0)
+                    for i in range(first, last):
+                        prefetch(vectors, peek(found, min(i + _AHEAD, ids.size - 1)) * width + d)
+                        weight = share * given[i] if given.size else share
+                        weight *= dense[row, read[VALUES] + i - start] if read[VALUES] >= 0 else np.float32(1)
+                        if found[i] >= 0 and not (read[HAS_ZERO_ID] and ids[i] == read[ZERO_ID]):
+                            pooled = pooled + load(vectors, peek(found, i) * width + d, width - d) * weight
+                    store(out, at + d, width - d, pooled)
+                at += width
+    return True
+
+
+@helper
+def _search(starts: ReadI32, bits: int, keys: ReadI64, owners: ReadI32, ids: I64, spaces: I32, found: I32) -> None:
     """`starts` come from a file, and are not trusted."""
     for i in range(ids.size):
         found[i] = shift_right(_hash(ids[i], spaces[i]), 64 - bits)

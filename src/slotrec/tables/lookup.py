@@ -11,9 +11,9 @@ from slotrec.core.simd import peek, plus, shift_right, times
 from slotrec.core.wording import quote
 from slotrec.tables.group import TableGroup
 
-# Columns of the kernel's description of a read. _BAGS is 0 for a pooled slot; _VALUES is a dense column or -1.
-_SLOT, _SPACE, _BAGS, _VALUES, _HAS_ZERO_ID, _ZERO_ID = range(6)
-_NO_WEIGHTS = np.empty(0, np.float32)
+# Columns of the kernel's description of a read. BAGS is 0 for a pooled slot; VALUES is a dense column or -1.
+SLOT, SPACE, BAGS, VALUES, HAS_ZERO_ID, ZERO_ID = range(6)
+NO_WEIGHTS = np.empty(0, np.float32)
 _GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
@@ -57,11 +57,11 @@ def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
     bits = max(sum(sizes) * 3 // 2, 2).bit_length()
     seen, distinct, planned = np.zeros(1 << bits, np.int32), 0, []
     for (own, rows), most in zip(parts, sizes, strict=True):
-        (reads, per_row, spans, lengths), source = _reads(own, rows), rows.ids
+        (reads, per_row, spans, lengths), source = reads_of(own, rows), rows.ids
         inverse, weights = np.empty(most, np.int32), np.empty(most, np.float32)
         offsets = np.empty(len(rows) * per_row + 1, np.int64)
         distinct = _plan(
-            source.values, source.offsets, _NO_WEIGHTS if source.weights is None else source.weights, rows.dense,
+            source.values, source.offsets, NO_WEIGHTS if source.weights is None else source.weights, rows.dense,
             len(rows.schema.sparse), reads, group.spec.pooling == "mean", seen, bits, distinct,
             ids, spaces, inverse, weights, offsets,
         )  # fmt: skip
@@ -76,7 +76,7 @@ def plan_lookup(group: TableGroup, batch: Batch) -> Lookup:
     return Lookup(ids, spaces, *planned[0], Lookup(ids, spaces, *planned[1]) if planned[1:] else None)
 
 
-def _reads(group: TableGroup, batch: Batch) -> tuple[I64x2, int, dict[str, slice], dict[str, NDArray[np.int64]]]:
+def reads_of(group: TableGroup, batch: Batch) -> tuple[I64x2, int, dict[str, slice], dict[str, NDArray[np.int64]]]:
     """What the kernel is told of each slot, and a `Lookup`'s `per_row`, `spans` and `lengths`."""
     slots, offsets = len(batch.schema.sparse), batch.ids.offsets
     if (fixed := group.plans.get(batch.schema)) is None:
@@ -84,25 +84,25 @@ def _reads(group: TableGroup, batch: Batch) -> tuple[I64x2, int, dict[str, slice
     reads = fixed.copy() if group.unpooled else fixed
     spans, lengths, per_row = {}, {}, len(group.pooled)
     for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
-        found = offsets[line[_SLOT] + 1 :: slots] - offsets[line[_SLOT] : -1 : slots]
+        found = offsets[line[SLOT] + 1 :: slots] - offsets[line[SLOT] : -1 : slots]
         if read.length is not None and (found != read.length).any():
             raise DataError(f"the model takes exactly {read.length} ids a row in slot {quote(read.slot)}.")
-        line[_BAGS] = read.length or found.max(initial=1)
-        spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[_BAGS])), found
-        per_row += int(line[_BAGS])
+        line[BAGS] = read.length or found.max(initial=1)
+        spans[read.slot], lengths[read.slot] = slice(per_row, per_row + int(line[BAGS])), found
+        per_row += int(line[BAGS])
     return reads, per_row, spans, lengths
 
 
 def _fixed_reads(group: TableGroup, batch: Batch) -> I64x2:
     """All that follows from the batch's schema."""
     reads = np.zeros((len(group.slots), 6), np.int64)
-    reads[:, _SLOT] = [batch.slot_number(slot) for slot in group.slots]
-    reads[:, _SPACE], reads[:, _VALUES] = [group.space(slot) for slot in group.slots], -1
+    reads[:, SLOT] = [batch.slot_number(slot) for slot in group.slots]
+    reads[:, SPACE], reads[:, VALUES] = [group.space(slot) for slot in group.slots], -1
     for read, line in zip(group.unpooled, reads[len(group.pooled) :], strict=True):
         if read.values is not None:
-            line[_VALUES] = batch.schema.dense_columns[read.values].start
+            line[VALUES] = batch.schema.dense_columns[read.values].start
         if read.zero_id is not None:
-            line[_HAS_ZERO_ID], line[_ZERO_ID] = 1, read.zero_id
+            line[HAS_ZERO_ID], line[ZERO_ID] = 1, read.zero_id
     return reads
 
 
@@ -126,9 +126,9 @@ def _plan(
     ends[0] = 0
     for row in range(dense.shape[0]):
         for read in range(reads.shape[0]):
-            space, bags, column = reads[read, _SPACE], reads[read, _BAGS], reads[read, _VALUES]
-            has_zero_id, zero_id = reads[read, _HAS_ZERO_ID], reads[read, _ZERO_ID]
-            source = row * slots + reads[read, _SLOT]
+            space, bags, column = reads[read, SPACE], reads[read, BAGS], reads[read, VALUES]
+            has_zero_id, zero_id = reads[read, HAS_ZERO_ID], reads[read, ZERO_ID]
+            source = row * slots + reads[read, SLOT]
             start = peek(offsets, source)
             length = peek(offsets, source + 1) - start
             share = np.float32(1) / np.float32(length) if mean and bags == 0 else np.float32(1)

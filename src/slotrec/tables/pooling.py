@@ -1,11 +1,29 @@
 """Pooling looked-up rows into bags, and the way back for gradients."""
 
+from typing import Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
-from slotrec.core import Bags
+from slotrec.core import Bags, Batch
 from slotrec.core.kernels import F32, I32, I64, F32x2, aligned_empty, kernel
 from slotrec.core.simd import LANES, load, peek, splat, store
+from slotrec.tables.group import TableGroup
+from slotrec.tables.lookup import plan_lookup
+
+
+class Vectors(Protocol):
+    group: TableGroup
+
+    def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]: ...
+
+
+def fields_of(table: Vectors, batch: Batch) -> NDArray[np.float32]:
+    """[rows, bags, width]: a batch looked up and pooled, with no way back."""
+    lookup, width = plan_lookup(table.group, batch), table.group.width
+    vectors = table.vectors(lookup.ids, lookup.spaces)
+    pooled = pool(lookup.bags(slice(0, len(batch)), vectors, vectors), slice(0, width))
+    return pooled.reshape(len(batch), lookup.per_row, width)
 
 
 def pool(bags: Bags, columns: slice) -> NDArray[np.float32]:
