@@ -6,13 +6,17 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
 SLOTREC = [sys.executable, "-m", "slotrec"]
-LAYOUTS = {"dnn": "dnn", "deepfm": "deepfm", "fm": "deepfm"}
+LAYOUTS = {"dnn": "dnn", "deepfm": "deepfm", "fm": "deepfm", "logistic_regression": "dnn"}
+
+Figures = dict[str, float]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -64,3 +68,25 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     """As Markdown, ready for docs/performance.md."""
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |")
+
+
+def compare(one_round: Callable[[str, int], dict[str, Figures]], models: list[str], times: int) -> None:
+    """Each round runs every system once, in turn, with the round's number as the seed.
+
+    Speeds are medians, a ratio is the median of the rounds' own ratios, and AUCs are means.
+    """
+    results: dict[tuple[str, str], list[Figures]] = defaultdict(list)
+    for seed in range(times):
+        for model in models:
+            found = one_round(model, seed)
+            print(f"round {seed}, {model}: {json.dumps(found)}", file=sys.stderr)
+            for system, figures in found.items():
+                results[model, system].append(figures)
+    table = []
+    for (model, system), rounds in results.items():
+        speeds = [figures["rows_per_s"] for figures in rounds]
+        ratios = [ours["rows_per_s"] / speed for ours, speed in zip(results[model, "slotrec"], speeds, strict=True)]
+        ratio = "" if system == "slotrec" else spread(ratios)
+        auc = f"{mean(figures['auc'] for figures in rounds):.4f}" if "auc" in rounds[0] else ""
+        table.append([model, system, f"{median(speeds):,.0f}", ratio, auc])
+    print_table(["Model", "System", "Rows/s", "slotrec's speed over it", "Test AUC"], table)

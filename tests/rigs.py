@@ -11,8 +11,8 @@ from slotrec.tables import Rule
 from slotrec.training import plan_job
 from slotrec.training.compute import Compute
 from slotrec.training.exchange import Exchange
+from slotrec.training.loop import stepper_for
 from slotrec.training.network import Network
-from slotrec.training.step import Stepper
 
 VARIANTS = [
     ("pnn", {"use_inner_product": False}),
@@ -62,7 +62,9 @@ class Rig:
 
 
 def steps(exchange, batches, compute=None):
-    stepper = Stepper(exchange.network, compute or Compute(), exchange.training, False, exchange)
+    stepper = stepper_for(compute := compute or Compute())(
+        exchange.network, compute, exchange.training, False, exchange
+    )
     items = ((stepper.prepare(batch, (0, 0, number)), None) for number, batch in enumerate(batches))
     with stepper.running():
-        return [stepper.step(step)[1] for step, _ in exchange.feed(items)]
+        return [stepper.step(step)[1] for step, _ in stepper.feed(items)]

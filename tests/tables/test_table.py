@@ -5,7 +5,7 @@ from support import SCHEMA, fault
 
 from slotrec.core import TableSpec
 from slotrec.tables import Rule, Table, group_tables, update_flat
-from slotrec.training.dense import update_on_device
+from slotrec.training.device import rules
 
 KINDS = ["sgd", "adagrad", "adam", "ftrl"]
 
@@ -124,6 +124,6 @@ def test_rows_dense_layers_and_the_gpus_twin_take_the_same_steps(kind):
         gradient = rng.normal(size=(1, 37)).astype(np.float32)
         push(table, [0], gradient, rule, step, 0.5)
         update_flat(rule, step, 0.5, flat, gradient, slice(0, 37))
-        update_on_device(rule, step, 0.5, twin, torch.tensor(gradient[0]))
+        rules.update(rule, step, 0.5, list(twin), torch.tensor(gradient[0]))
     np.testing.assert_allclose(table.dump()["t/weights"], flat[:1], atol=1e-6)
     np.testing.assert_allclose(twin, flat, rtol=1e-4, atol=1e-5)

@@ -13,12 +13,14 @@ def test_a_gpu_that_is_not_there_is_a_clear_error():
 
 
 @needs_gpu
+@pytest.mark.parametrize("tables", ["cpu", "gpu"])
 @pytest.mark.parametrize("model", ["logistic_regression", "fm", "dnn", "deepfm"])
-def test_a_gpu_trains_as_a_cpu_does_and_either_scores_the_result(model):
+def test_a_gpu_trains_as_a_cpu_does_and_either_scores_the_result(model, tables):
     job = click_job(model=model, precision="fp32")
     on_cpu = slotrec.run(job)[-1].metrics
     for device in ("cpu", "gpu"):
-        found = slotrec.run(job, ["runner.train.device=gpu", f"runner.test.device={device}"])[-1].metrics
+        keys = ["runner.train.device=gpu", f"runner.train.table_device={tables}", f"runner.test.device={device}"]
+        found = slotrec.run(job, keys)[-1].metrics
         assert found == pytest.approx(on_cpu, abs=2e-3)
 
 

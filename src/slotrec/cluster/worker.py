@@ -31,11 +31,10 @@ from slotrec.training.blueprint import Blueprint
 from slotrec.training.compute import Compute
 from slotrec.training.dump import dump_line
 from slotrec.training.feeds import Feeds
-from slotrec.training.loop import Place, step_through
+from slotrec.training.loop import Place, step_through, stepper_for
 from slotrec.training.network import Network, settings_of
 from slotrec.training.progress import Meter
 from slotrec.training.scores import Scores
-from slotrec.training.step import Stepper
 
 log = logging.getLogger("slotrec")
 
@@ -91,7 +90,7 @@ class Worker:
         outcome = self._outcome = Outcome()
         leases = Leases(self._link("the master", stretch.master).call)
         work = _Work(stretch, self._rank, leases, exchange, outcome, self._runner.print_interval)
-        stepper = Stepper(
+        stepper = stepper_for(compute)(
             network, compute, terms.training, terms.summed_loss, exchange, stretch.data.layout.scoring.judged
         )
         step_through(

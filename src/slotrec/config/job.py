@@ -188,6 +188,7 @@ class Runner(Section):
     ] = None
     phases: Names
     device: Annotated[Literal["cpu", "gpu"], Lower] = "cpu"
+    table_device: Annotated[Literal["cpu", "gpu"], Lower] = "cpu"
     selected_gpus: Annotated[str, Field(pattern=r"^\s*[0-9]{1,3}(\s*,\s*[0-9]{1,3})*\s*$")] = "0"
     precision: Annotated[Literal["auto", "fp32", "bf16"], Lower] = "auto"
     epochs: Positive = 1

@@ -189,6 +189,14 @@ def _check_references(job: Job) -> None:
                 f"each of the {runner.worker_num} workers takes one GPU, and selected_gpus is {runner.selected_gpus}."
             )
             raise job.places.error((*key, "selected_gpus"), f"{problem} Name as many different ones.")
+        if runner.table_device == "gpu" and (
+            runner.device != "gpu"
+            or runner.cluster
+            or config.hyper_parameters.table_limits
+            or runner.fleet_mode == "pslib"
+        ):
+            problem = "table_device: gpu is for a runner with device: gpu and one GPU, whose tables have no limits."
+            raise job.places.error((*key, "table_device"), f"{problem} Remove it.")
         if runner.periods and (not runner.trains or runner.validation or not runner.save_checkpoint_path):
             problem = "periods is for a train runner with a save_checkpoint_path and no validation."
             raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")

@@ -11,13 +11,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-TILE_ROWS, TILE_VECTORS = 8, 3  # 24 sums, which leaves 8 of AVX-512's 32 registers for the operands
+# As Numba compiles for them. They are part of its cache's key.
+_FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+WIDE = "+avx512f" in _FEATURES
+_AVX2 = not WIDE and {"+avx2", "+fma"} <= set(_FEATURES)
+# The sums take 24 of AVX-512's 32 registers, or 12 of AVX2's 16. The others are for the operands.
+TILE_ROWS, TILE_VECTORS = (8, 3) if WIDE else (6, 1)
 
 _BIT, _INT, _LONG, _FLOAT = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
@@ -51,6 +57,11 @@ def _repeat(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), None)
     first = builder.insert_element(empty, scalar, _INT(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, LANES), None))
+
+
+def _lanes(builder: Any, vector: Any, start: int, size: int) -> Any:
+    places = ir.Constant(ir.VectorType(_INT, size), list(range(start, start + size)))
+    return builder.shuffle_vector(vector, vector, places)
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
@@ -93,9 +104,28 @@ def store(_: Any, array: Any, at: Any, count: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, mask = _masked(context, builder, signature, args)
-        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), args[3], address, _INT(4), mask)
+        if WIDE:
+            _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), args[3], address, _INT(4), mask)
+        else:
+            _store_in_pieces(builder, address, args[2], args[3])
 
     return types.void(array, types.int64, types.int64, _vector), emit
+
+
+def _store_in_pieces(builder: Any, address: Any, count: Any, vector: Any) -> None:
+    """By halves, as the bits of `count` say. AVX2's masked store is slow on AMD's processors, and NEON has none."""
+    with builder.if_else(builder.icmp_signed(">=", count, _LONG(LANES))) as (whole, partly):
+        with whole:
+            builder.store(vector, address, align=4)
+        with partly:
+            count = builder.select(builder.icmp_signed(">", count, _LONG(0)), count, _LONG(0))
+            start, size = builder.bitcast(address, _FLOAT.as_pointer()), LANES
+            while size := size // 2:
+                low, high = _lanes(builder, vector, 0, size), _lanes(builder, vector, size, size)
+                place = builder.gep(start, [builder.and_(count, _LONG(-2 * size))])
+                with builder.if_then(wanted := builder.icmp_signed("!=", builder.and_(count, _LONG(size)), _LONG(0))):
+                    builder.store(low, builder.bitcast(place, low.type.as_pointer()), align=4)
+                vector = builder.select(wanted, high, low)
 
 
 @intrinsic
@@ -244,22 +274,39 @@ def pair_bf16(_: Any, low: Any, high: Any) -> Any:
     return _vector(_vector, _vector), emit
 
 
-def _targets(context: Any, feature: str) -> bool:
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
-
-
-def _finish_first(context: Any, builder: Any, vectors: list[Any]) -> None:
+def _finish_first(builder: Any, vectors: list[Any]) -> None:
     """Emits no instruction, but keeps later loads from moving up. LLVM would hoist them all and spill the sums."""
-    if _targets(context, "avx512f"):
+    if WIDE:
         signature = ir.FunctionType(ir.VoidType(), [_FLOATS] * len(vectors))
         builder.asm(signature, "", "v," * len(vectors) + "~{memory}", vectors, side_effect=True)
 
 
-def _multiply_add(context: Any, builder: Any, paired: bool, left: Any, right: Any, sums: Any) -> Any:
+def _tile_on_avx2(builder: Any, rows: list[Any], step: Any, right: Any, depth: Any, tile: Any) -> None:
+    """By hand, since with one register to spare LLVM keeps some sums in memory, which halves the speed.
+
+    `rows` point at the left operand's, which go on by `step` bytes. `depth` is 1 or more.
+    """
+    binding.initialize_native_asmparser()
+    sums = range(2 * len(rows))
+    lines = [*(f"vxorps %ymm{n}, %ymm{n}, %ymm{n}" for n in sums), ".p2align 5", "2:"]
+    lines += ["vmovups ($1), %ymm12", "vmovups 32($1), %ymm13"]
+    for r in range(len(rows)):
+        lines.append(f"vbroadcastss (${8 + r},$0), %ymm{14 + r % 2}")
+        lines += [f"vfmadd231ps %ymm{12 + half}, %ymm{14 + r % 2}, %ymm{2 * r + half}" for half in (0, 1)]
+    lines += ["addq $6, $0", "addq $$64, $1", "decq $2", "jnz 2b", *(f"vmovups %ymm{n}, {32 * n}($7)" for n in sums)]
+    changing = [_LONG(0), builder.ptrtoint(right, _LONG), depth]  # $0 to $2, and again as $3 to $5
+    given = [*changing, step, tile, *rows]
+    rules = ["=&r"] * 3 + ["0", "1", "2"] + ["r"] * (len(given) - 3)
+    rules += [f"~{{{name}}}" for name in ("memory", "flags", *(f"ymm{n}" for n in range(16)))]
+    signature = ir.FunctionType(ir.LiteralStructType([_LONG] * 3), [each.type for each in given])
+    builder.asm(signature, "\n".join(lines), ",".join(rules), given, side_effect=True)
+
+
+def _multiply_add(builder: Any, paired: bool, left: Any, right: Any, sums: Any) -> Any:
     if not paired:
         return _call(builder, "llvm.fmuladd.v16f32", _FLOATS, left, right, sums)
     words = [builder.bitcast(vector, _INTS) for vector in (left, right)]
-    if _targets(context, "avx512bf16"):
+    if "+avx512bf16" in _FEATURES:
         return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, sums, *words)
     for half in ([builder.and_(w, _INTS(-0x10000)) for w in words], [builder.shl(w, _INTS(16)) for w in words]):
         sums = _call(builder, "llvm.fmuladd.v16f32", _FLOATS, *(builder.bitcast(w, _FLOATS) for w in half), sums)
@@ -288,6 +335,11 @@ def multiply_tile(
 
         def loop(width: int, in_pairs: bool) -> None:
             inside = [builder.select(builder.icmp_signed("<", _LONG(r), rows), _LONG(r), _LONG(0)) for r in all_rows]
+            if _AVX2 and not in_pairs and not config.BOUNDSCHECK:
+                lefts = [address(0, add(at, mul(row, row_step)), 1, _FLOAT) for row in inside]
+                right, tile = address(5, start, LANES, _FLOAT), address(11, _LONG(0), LANES, _FLOAT)
+                _tile_on_avx2(builder, lefts, mul(depth_step, _LONG(4)), right, depth, tile)
+                return
             sums = [[cgutils.alloca_once_value(builder, _FLOATS(None)) for _ in range(width)] for _ in all_rows]
             with cgutils.for_range(builder, depth) as k:
                 first = add(start, mul(k.index, _LONG(LANES)))
@@ -297,10 +349,8 @@ def multiply_tile(
                     place = address(0, add(add(at, mul(row, row_step)), mul(k.index, depth_step)), 1, _FLOAT)
                     value = _repeat(builder, builder.load(place))
                     for column, cell in zip(columns, cells, strict=True):
-                        builder.store(
-                            _multiply_add(context, builder, in_pairs, column, value, builder.load(cell)), cell
-                        )
-                    _finish_first(context, builder, [builder.load(cell) for cell in cells])
+                        builder.store(_multiply_add(builder, in_pairs, column, value, builder.load(cell)), cell)
+                    _finish_first(builder, [builder.load(cell) for cell in cells])
             for r, cells in enumerate(sums):
                 for v, cell in enumerate(cells):
                     place = address(11, _LONG((r * TILE_VECTORS + v) * LANES), LANES, _FLOATS)

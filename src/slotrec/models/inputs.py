@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -40,10 +39,10 @@ class Inputs:
     """
 
     def __init__(
-        self, batch: Batch, rows: slice, tables: Mapping[str, Looked], device: torch.device,
+        self, batch: Batch, rows: slice, tables: Mapping[str, Looked], tensor: Callable[[NDArray[Any]], Tensor],
         lookup: Callable[[str, Tensor, str | None], Tensor], candidates: "Inputs | None" = None,
     ) -> None:  # fmt: skip
-        self._batch, self._rows, self._tables, self._device, self._lookup = batch, rows, tables, device, lookup
+        self._batch, self._rows, self._tables, self._tensor, self._lookup = batch, rows, tables, tensor, lookup
         self.dense, self.weight_read = self._tensor(batch.dense[rows]), False
         self.schema, self.candidates = batch.schema, candidates
 
@@ -112,9 +111,6 @@ class Inputs:
         """[batch], if the dataset gives its rows weights."""
         self.weight_read = True
         return None if self._batch.weights is None else self._tensor(self._batch.weights[self._rows])
-
-    def _tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
 
 
 def _named(choices: Mapping[str, T], name: str, kind: str) -> T:

@@ -21,6 +21,7 @@ from slotrec.core.simd import (
     LANES,
     TILE_ROWS,
     TILE_VECTORS,
+    WIDE,
     load,
     multiply_tile,
     padded,
@@ -35,7 +36,8 @@ from slotrec.core.simd import (
 Array = NDArray[np.float32]
 
 _TILE = TILE_ROWS * TILE_VECTORS * LANES  # the scratch space starts with the tile
-_BLOCK = 96 << 10  # words of the right operand that are to stay in the level 2 cache
+_STRIP = LANES // TILE_ROWS * TILE_ROWS  # the lanes that a packed left operand uses, which are whole tiles
+_BLOCK = (96 if WIDE else 48) << 10  # words of the right operand that are to stay in the level 2 cache
 _PLAIN, _BIAS, _BIAS_RELU, _MASK = range(4)  # what is done to a product on its way out
 _ONE = cast(float, np.float32(1))  # a float64 would have `_product` compiled a second time
 
@@ -88,7 +90,7 @@ def recycled(key: str, *shape: int) -> Array:
 def _scratch(x: Array, weight: Array) -> Array:
     """Room for a packed copy of each of the layer's three matrices and a second of the weight."""
     rows, outputs, inputs = (padded(size) + LANES for size in (len(x), *weight.shape))
-    return recycled("scratch", _TILE + rows * (inputs + outputs) + 2 * outputs * inputs)
+    return recycled("scratch", _TILE + rows * (inputs + outputs * LANES // _STRIP) + 2 * outputs * inputs)
 
 
 @helper
@@ -109,19 +111,19 @@ def _pair_columns(source: F32x2, scratch: F32, at: int) -> int:
 
 
 @subroutine
-def _pack(source: F32x2, bf16: bool, scratch: F32, at: int) -> int:
-    """Pack `source` for a sum over its rows."""
+def _pack(source: F32x2, step: int, bf16: bool, scratch: F32, at: int) -> int:
+    """Pack `source` for a sum over its rows, `step` columns to a strip."""
     rows, width = source.shape
     depth = _words(rows, bf16)
     for k in range(depth):
         low = k + (k & -LANES) if bf16 else k
-        for d in range(0, width, LANES):
+        for strip, d in enumerate(range(0, width, step)):
             words = load(source, min(low, rows - 1) * width + d, width - d if low < rows else 0)
             if bf16:
                 high = load(source, min(low + LANES, rows - 1) * width + d, width - d if low + LANES < rows else 0)
                 words = pair_bf16(words, high)
-            store(scratch, at + d * (depth + 1) + k * LANES, LANES, words)
-    return at + (width + LANES - 1) // LANES * LANES * (depth + 1)
+            store(scratch, at + (strip * (depth + 1) + k) * LANES, LANES, words)
+    return at + (width + step - 1) // step * LANES * (depth + 1)
 
 
 @subroutine
@@ -156,7 +158,7 @@ def _product(
     row_step, depth_step = (1, LANES) if packed else (depth, 1)
     for edge in range(0, width, block):
         for top in range(0, rows, TILE_ROWS):
-            at = max(left, 0) + ((top & -LANES) * (depth + 1) + top % LANES if packed else top * depth)
+            at = max(left, 0) + (top // _STRIP * LANES * (depth + 1) + top % _STRIP if packed else top * depth)
             height = min(rows - top, TILE_ROWS)
             for first in range(edge, min(edge + block, width), span):
                 vectors = min((width - first + LANES - 1) // LANES, TILE_VECTORS)
@@ -201,11 +203,11 @@ def _backward(
             summed = load(bias_gradient, d, width - d) + load(flowing, row * width + d, width - d)
             store(bias_gradient, d, width - d, summed)
 
-    right = _pack(flowing, bf16, scratch, _TILE)
-    _pack(x, bf16, scratch, right)
+    right = _pack(flowing, _STRIP, bf16, scratch, _TILE)
+    _pack(x, LANES, bf16, scratch, right)
     _product(x, _TILE, True, right, _words(rows, bf16), bf16, scratch, _PLAIN, x, _ONE, weight_gradient)
 
-    left = _pack(weight, bf16, scratch, _TILE)
+    left = _pack(weight, LANES, bf16, scratch, _TILE)
     if bf16:
         _pair_columns(flowing, scratch, left)
     finish = _MASK if gain else _PLAIN

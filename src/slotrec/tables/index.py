@@ -10,27 +10,34 @@ from numpy.typing import NDArray
 
 from slotrec.core.kernels import F32, I32, I64, F32x2, I32x2, helper, kernel
 from slotrec.core.simd import LANES, load, peek, plus, prefetch, shift_right, store, times, word
+from slotrec.tables.storage import release, zeroed
 
 HEADER = 3  # 32-bit words at the start of a row: the id's two halves, and its space
 MOST_ROWS = 2**31 - 1
 
 _LOW = 0xFFFFFFFF
-_AHEAD = 12
+_AHEAD, _FIRST_SIZE, _MOVED_AT_ONCE = 12, 1 << 10, 1 << 20
 _MIX_1, _MIX_2, _GOLDEN = (c - (1 << 64) for c in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x9E3779B97F4A7C15))
 
 
 class Index:
     def __init__(self) -> None:
-        self._bits = 10
-        self._entries = np.zeros(1 << self._bits, np.int64)
+        self._memory = zeroed(8 * _FIRST_SIZE)
+        self._entries = np.frombuffer(self._memory, np.int64)
 
     def reserve(self, keys: int) -> None:
-        """Make room for that many keys in all, at most three quarters full."""
-        bits = (keys * 4 // 3).bit_length()
-        if bits > self._bits:
-            grown = np.zeros(1 << bits, np.int64)
-            _rehash(self._entries, grown, bits)
-            self._entries, self._bits = grown, bits
+        """Make room for that many keys in all, at most three quarters full.
+
+        Entries keep their order, so the old memory is given back as the new is first touched.
+        """
+        if 4 * keys <= 3 * (size := self._entries.size):
+            return
+        memory = zeroed(8 * max(keys * 4 // 3 + 1, size * 8 // 5))
+        grown = np.frombuffer(memory, np.int64)
+        for start in range(0, size, _MOVED_AT_ONCE):
+            _rehash(part := self._entries[start : start + _MOVED_AT_ONCE], grown)
+            release(self._memory, 8 * start, part.nbytes)
+        self._memory, self._entries = memory, grown
 
     def find(
         self, ids: NDArray[np.int64], spaces: NDArray[np.int32], rows: NDArray[np.float32], size: int, create: bool
@@ -40,7 +47,7 @@ class Index:
         To create, the caller has reserved room for every key, both here and in `rows`.
         """
         found, hashes = np.empty(ids.size, np.int32), np.empty(ids.size, np.int64)
-        return found, _find(self._entries, self._bits, rows.view(np.int32), size, create, ids, spaces, hashes, found)
+        return found, _find(self._entries, rows.view(np.int32), size, create, ids, spaces, hashes, found)
 
 
 @helper
@@ -56,18 +63,21 @@ def _hash(key: int, space: int) -> int:
     return _mix(plus(key, times(space, _GOLDEN)))
 
 
+@helper
+def _home(entry: int, size: int) -> int:
+    return shift_right(times(shift_right(entry, 33), size), 31)
+
+
 @kernel
-def _find(
-    entries: I64, bits: int, rows: I32x2, size: int, create: bool, ids: I64, spaces: I32, hashes: I64, found: I32
-) -> int:
+def _find(entries: I64, rows: I32x2, size: int, create: bool, ids: I64, spaces: I32, hashes: I64, found: I32) -> int:
     stride, last = rows.shape[1], ids.size - 1
     for i in range(ids.size):
         hashes[i] = _hash(ids[i], spaces[i])
     for i in range(ids.size):
-        prefetch(entries, shift_right(peek(hashes, min(i + 2 * _AHEAD, last)), 64 - bits))
-        likely = peek(entries, shift_right(peek(hashes, min(i + _AHEAD, last)), 64 - bits))
+        prefetch(entries, _home(peek(hashes, min(i + 2 * _AHEAD, last)), entries.size))
+        likely = peek(entries, _home(peek(hashes, min(i + _AHEAD, last)), entries.size))
         prefetch(rows, ((likely & _LOW) - 1) * stride)
-        probe = shift_right(hashes[i], 64 - bits)
+        probe = _home(hashes[i], entries.size)
         while True:
             entry = peek(entries, probe)
             row = (entry & _LOW) - 1
@@ -80,18 +90,18 @@ def _find(
                 break
             if (entry ^ hashes[i]) >> 32 == 0 and word(rows, row * stride) == ids[i] and rows[row, 2] == spaces[i]:
                 break
-            probe = (probe + 1) & (entries.size - 1)
+            probe = probe + 1 if probe + 1 < entries.size else 0
         found[i] = row
     return size
 
 
 @kernel
-def _rehash(old: I64, new: I64, bits: int) -> None:
+def _rehash(old: I64, new: I64) -> None:
     for i in range(old.size):
         if old[i] != 0:
-            probe = shift_right(old[i], 64 - bits)
+            probe = _home(old[i], new.size)
             while new[probe] != 0:
-                probe = (probe + 1) & (new.size - 1)
+                probe = probe + 1 if probe + 1 < new.size else 0
             new[probe] = old[i]
 
 

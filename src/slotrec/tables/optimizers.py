@@ -63,27 +63,18 @@ def update_rows(
     added; and 1 if it is frozen in the first `frozen_rows` rows. A row of -1 is passed over.
     `ends` are the columns at which the tables of a row end.
     """
-    scale = np.float32(1 if rule.kind == "ftrl" else loss_scale)
-    penalties = columns * np.array([[scale], [scale], [1]], np.float32) + np.array(
-        [[rule.l1], [rule.l2], [0]], np.float32
-    )
-    settings, states = rule.settings(step, loss_scale), len(rule.states)
+    settings, penalties = rule.settings(step, loss_scale), penalties_of(rule, loss_scale, columns)
+    which = rows, header, found, gradients, part.start, part.stop, frozen_rows
     if rule.states == (ROW_SQUARES,):
-        _update_by_row(settings, penalties, ends, rows, header, found, gradients, part.start, part.stop, frozen_rows)
-        return
-    _update_rows(
-        _KINDS[rule.kind],
-        states,
-        settings,
-        penalties,
-        rows,
-        header,
-        found,
-        gradients,
-        part.start,
-        part.stop,
-        frozen_rows,
-    )
+        _update_by_row(settings, penalties, ends, *which)
+    else:
+        _update_rows(_KINDS[rule.kind], len(rule.states), settings, penalties, *which)
+
+
+def penalties_of(rule: Rule, loss_scale: float, columns: NDArray[np.float32]) -> NDArray[np.float32]:
+    scale = 1 if rule.kind == "ftrl" else loss_scale
+    factors, terms = np.array([[[scale], [scale], [1]], [[rule.l1], [rule.l2], [0]]], np.float32)
+    return columns * factors + terms
 
 
 def update_flat(

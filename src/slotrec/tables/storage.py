@@ -19,7 +19,7 @@ class RowStorage:
 
     def __init__(self, stride: int) -> None:
         self._stride = stride
-        self._memory = _map(_CHUNK)
+        self._memory = zeroed(_CHUNK)
         self.array = self._view()
 
     def reserve(self, rows: int) -> None:
@@ -30,7 +30,7 @@ class RowStorage:
         try:
             self._memory.resize(size)
         except (BufferError, SystemError, OSError):
-            grown = _map(size)
+            grown = zeroed(size)
             grown.write(self._memory)
             self._memory = grown
         finally:
@@ -41,10 +41,16 @@ class RowStorage:
         return np.frombuffer(self._memory, np.float32, rows * self._stride).reshape(rows, self._stride)
 
 
-def _map(size: int) -> mmap.mmap:
+def zeroed(size: int) -> mmap.mmap:
     if sys.platform != "linux":
         return mmap.mmap(-1, size)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def release(memory: mmap.mmap, start: int, size: int) -> None:
+    """Give pages back to the system, where it can take them. What they then hold is of no use."""
+    if sys.platform == "linux":
+        memory.madvise(mmap.MADV_DONTNEED, start, size)

@@ -33,7 +33,7 @@ class Table:
 
     def __init__(self, group: TableGroup, states: tuple[str, ...], seed: int) -> None:
         self.group, self.states, self._seed = group, states, seed
-        self._penalties = np.stack([group.per_column("l1"), group.per_column("l2"), np.zeros(group.width, np.float32)])
+        self.penalties = np.stack([group.per_column("l1"), group.per_column("l2"), np.zeros(group.width, np.float32)])
         self._spreads = group.per_column("init_std") * np.float32(math.sqrt(3))
         self._salts = np.concatenate([(name_hash(n) << 32) + np.arange(spec.dim) for n, spec in group.specs.items()])
         self._ends = np.array([columns.stop for columns in group.columns.values()], np.int32)
@@ -49,9 +49,9 @@ class Table:
     def freeze(self, names: Collection[str], rows: int) -> None:
         """These tables' weights no longer change in the first `rows` rows. Ids that come later do train."""
         self.frozen = [name for name in self.group.specs if name in names]
-        self.frozen_rows, self._penalties[2] = rows if self.frozen else 0, 0
+        self.frozen_rows, self.penalties[2] = rows if self.frozen else 0, 0
         for name in self.frozen:
-            self._penalties[2, self.group.columns[name]] = 1
+            self.penalties[2, self.group.columns[name]] = 1
 
     def pull(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], *, create: bool) -> Pulled:
         """The weights of these keys. An unknown key gets a new row if `create`, and otherwise reads as zeros."""
@@ -73,7 +73,7 @@ class Table:
         if gradients.shape[1:] != pulled.vectors.shape or rule.states != self.states or part.stop > pulled.rows.size:
             raise ValueError("the gradients or the optimiser do not fit the pulled rows")
         update_rows(
-            rule, step, loss_scale, self.rows.array, HEADER, pulled.rows, gradients, part, self._penalties,
+            rule, step, loss_scale, self.rows.array, HEADER, pulled.rows, gradients, part, self.penalties,
             self.frozen_rows, self._ends,
         )  # fmt: skip
 

@@ -24,6 +24,7 @@ class Compute:
     precision: str = "fp32"
     library: str = "default"
     kernels: bool = False
+    resident: bool = False  # the tables are on the device too
 
     @classmethod
     def choose(cls, runner: Runner, phase: Phase) -> Self:
@@ -31,17 +32,16 @@ class Compute:
         cores = usable_cores()
         threads = min(phase.thread_num or cores, cores)
         if runner.device == "gpu":
-            return cls(f"cuda:{runner.gpus[0]}", threads, "bf16" if runner.precision == "bf16" else "fp32")
+            precision = "bf16" if runner.precision == "bf16" else "fp32"
+            return cls(f"cuda:{runner.gpus[0]}", threads, precision, resident=runner.table_device == "gpu")
         cpu = torch.cpu.get_capabilities()
         precision = runner.precision if runner.trains else "fp32"
         if precision == "auto":
             precision = "bf16" if any(cpu.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
-        # On AMD's processors torch's default float32 library, MKL, runs at less than half of oneDNN's speed.
-        onednn = "AMD" in str(cpu.get("cpu_name")) and torch.backends.mkldnn.is_available()
-        # The MLP kernels are cut to AVX-512's registers, and cannot match AMX's tiles.
-        kernels = bool(cpu.get("avx512_f")) and (
-            precision == "fp32" or bool(cpu.get("avx512_bf16") and not cpu.get("amx_bf16"))
-        )
+        # Torch's default float32 library, MKL, leaves AVX-512 unused on AMD's processors, at half of oneDNN's speed.
+        onednn = "AMD" in str(cpu.get("cpu_name")) and cpu.get("avx512_f") and torch.backends.mkldnn.is_available()
+        # The MLP kernels are cut to the registers of AVX2 and AVX-512, and cannot match AMX's tiles.
+        kernels = bool(cpu.get("avx2")) and (precision == "fp32" or not cpu.get("amx_bf16"))
         return cls("cpu", threads, precision, "onednn" if onednn else "default", kernels)
 
 

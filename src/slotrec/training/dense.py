@@ -11,6 +11,7 @@ from slotrec.core.simd import LANES, padded
 from slotrec.metrics.base import Arrays
 from slotrec.tables import Rule, update_flat
 from slotrec.training.compute import share
+from slotrec.training.device import rules
 
 
 class DenseOptimizer:
@@ -91,25 +92,7 @@ class DenseOptimizer:
         if self.values.is_cpu:
             update_flat(rule, step, loss_scale, self.values.numpy(), self._gradients[:lanes].numpy(), part)
         else:
-            update_on_device(rule, step, loss_scale, self.values, self._gradients[0])
+            rules.update(rule, step, loss_scale, list(self.values), self._gradients[0])
         if self._frozen:
             (mask, kept), weights = self._frozen, self.values[0, part]
             torch.where(mask[part], kept[part], weights, out=weights)
-
-
-def update_on_device(rule: Rule, step: int, loss_scale: float, values: Tensor, gradient: Tensor) -> None:
-    """The twin of `update_flat` in torch operations, for any device."""
-    rate, floor, gain, first_share, second_share = rule.settings(step, loss_scale).tolist()
-    weights, *states = values
-    if rule.kind == "sgd":
-        weights.sub_(gradient, alpha=rate)
-    elif rule.kind == "adam":
-        states[0].lerp_(gradient, first_share)
-        states[1].lerp_(gradient.square(), second_share)
-        weights.addcdiv_(states[0], states[1].sqrt().add_(floor), value=-rate)
-    else:  # without penalties, FTRL moves its weights as Adagrad does
-        gradient = gradient * gain
-        root = states[-1].addcmul_(gradient, gradient).sqrt().add_(floor)
-        weights.addcdiv_(gradient, root, value=-rate)
-        if rule.kind == "ftrl":
-            states[0].copy_(-weights * root)

@@ -10,11 +10,10 @@ from slotrec.core.wording import count
 from slotrec.metrics.base import Arrays
 from slotrec.training.compute import Compute
 from slotrec.training.dump import dump_line, dumping
-from slotrec.training.loop import Place, step_through
+from slotrec.training.loop import Place, step_through, stepper_for
 from slotrec.training.network import Network, settings_of
 from slotrec.training.passes import PassPlan, PassState
 from slotrec.training.progress import metered
-from slotrec.training.step import Stepper
 from slotrec.training.task import Task
 
 
@@ -43,7 +42,7 @@ class Engine:
 
     def run_pass(self, plan: PassPlan, state: PassState) -> Pass:
         """Go on from `state` to the end of the data."""
-        stepper = Stepper(
+        stepper = stepper_for(plan.compute)(
             plan.network, plan.compute, plan.training, plan.summed_loss, judged=plan.source.layout.scoring.judged
         )
         undivided, reading = state.undivided, list[float]()

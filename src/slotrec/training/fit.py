@@ -297,6 +297,8 @@ class Fit:
             log.warning(
                 "The run moves from %s to %s, so its last bits will differ.", stored.device, self._compute.device
             )
+        elif stored.resident != self._compute.resident:
+            log.warning("The run goes on with another table_device, so its last bits will differ.")
         elif changed := differences(asdict(stored), asdict(self._compute)):
             log.info("Computing as the interrupted run did, to reach the same weights (%s).", "; ".join(changed))
             self._compute = stored

@@ -10,8 +10,11 @@ from slotrec.core.ahead import opened, prefetch
 from slotrec.data import Order, Source, Tally
 from slotrec.data.lots import Lot
 from slotrec.metrics.base import Arrays
+from slotrec.training.compute import Compute
+from slotrec.training.device.step import DeviceStepper
 from slotrec.training.exchange import Prepared
 from slotrec.training.step import Stepper
+from slotrec.training.stepping import Stepping
 
 _ROWS_AHEAD, _BATCHES_AHEAD = 32_768, range(4, 33)
 
@@ -26,8 +29,12 @@ class Place:
     expected_rows: int | None
 
 
+def stepper_for(compute: Compute) -> type[Stepping]:
+    return Stepper if compute.device == "cpu" else DeviceStepper
+
+
 def step_through(
-    lots: Iterable[Lot], source: Source, stepper: Stepper, order: Order, spent: dict[str, float], *,
+    lots: Iterable[Lot], source: Source, stepper: Stepping, order: Order, spent: dict[str, float], *,
     rate_scale: float, stepped: Callable[[Place, Batch, float, Arrays], None], ended: Callable[[Place], None],
     after_step: Callable[[float], None],
 ) -> None:  # fmt: skip
@@ -56,7 +63,7 @@ def step_through(
         closing(source),
     ):
         started = time.perf_counter()
-        for step, place in exchange.feed(items):
+        for step, place in stepper.feed(items):
             if step is None:
                 ended(place)
                 continue

@@ -1,6 +1,6 @@
 """A model with its tables and optimisers: all the weights of a task, and their way into and out of a checkpoint."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,7 @@ class Network:
             group_tables(self.model.tables, blueprint.schema), self.table_rule, seed, limits
         )
         self.updates = 0
+        self.before_saving: Callable[[], None] | None = None  # while the tables' latest values are elsewhere
         self.frozen: dict[str, NDArray[np.bool_]] = {}
 
     def freeze(self, parts: Mapping[str, NDArray[np.bool_] | None], rows: Mapping[str, int] | None = None) -> None:
@@ -96,6 +97,8 @@ class Network:
         }
 
     def parts(self) -> Iterator[tuple[str, Arrays]]:
+        if self.before_saving:
+            self.before_saving()
         yield "dense", {name: value.cpu().numpy() for name, value in self.model.state_dict().items()}
         yield "optimizer", {name: value.cpu().numpy() for name, value in self.dense.states()}
         yield from table_parts(self.tables)

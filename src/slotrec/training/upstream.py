@@ -31,7 +31,7 @@ def upstream_of(model: Model, module: str, batch: Batch) -> set[str]:
             layer.tuned = False  # the tuned path calls none of its parts
     for part in _outermost_callable(model.get_submodule(module)):
         part.register_forward_hook(lambda _, __, out: outputs.extend(out if isinstance(out, tuple) else [out]))
-    model.eval()(Inputs(batch, slice(0, len(batch)), looked, torch.device("cpu"), look_up))
+    model.eval()(Inputs(batch, slice(0, len(batch)), looked, torch.from_numpy, look_up))
     if not (sums := [out.sum() for out in outputs if isinstance(out, Tensor) and out.requires_grad]):
         raise ConfigError(f"the module {quote(module)} has nothing below it to freeze. Name another.")
     leaves = [(name, leaf) for name, leaf in leaves if leaf.requires_grad]

@@ -1,0 +1,131 @@
+"""A step whose pooling, model and dense update are queued on a device, which is waited for once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from slotrec.core import Batch
+from slotrec.metrics.base import Arrays
+from slotrec.models import Inputs
+from slotrec.models.inputs import Looked
+from slotrec.tables import Lookup
+from slotrec.tables.group import TableGroup
+from slotrec.training.device.bus import Bus, Sent
+from slotrec.training.device.rows import DeviceRows, HostRows, ResidentRows
+from slotrec.training.exchange import Prepared
+from slotrec.training.stepping import Stepping
+
+T = TypeVar("T")
+
+
+class _Bags:
+    """How a lookup's bags are made of its distinct rows, on its way to the device."""
+
+    def __init__(self, lookup: Lookup, rows: int, bus: Bus) -> None:
+        self._lookup, self._rows = lookup, rows
+        self._sent: list[Sent] = list(map(bus.send, (lookup.inverse, lookup.offsets.astype(np.int32), lookup.weights)))
+
+    def read(self, group: TableGroup, vectors: Tensor) -> dict[str, Looked]:
+        lookup, (inverse, offsets, weights) = self._lookup, (sent() for sent in self._sent)
+        if lookup.inverse.size:
+            pooled = nn.functional.embedding_bag(
+                inverse, vectors, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+            )
+        else:
+            pooled = vectors[:0].sum(0).repeat(len(offsets) - 1, 1)
+        fields = pooled.reshape(self._rows, lookup.per_row, group.width)
+        return {
+            name: Looked(
+                fields[:, :, own].contiguous(), lookup.pooled, lookup.spans, lookup.lengths,
+                vectors[:, own] if group.spec.whole else None,
+            )
+            for name, own in group.columns.items()
+        }  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class _Staged(Prepared):
+    bags: list[tuple[_Bags, _Bags | None]]  # of each table: the rows', and the candidates'
+
+
+class DeviceStepper(Stepping):
+    _following: Prepared | None = None
+
+    @cached_property
+    def _bus(self) -> Bus:
+        return Bus(self._network.device)
+
+    @cached_property
+    def _rows(self) -> DeviceRows:
+        return (ResidentRows if self.compute.resident else HostRows)(self.exchange, self._bus)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), self._rows.running():
+            yield
+
+    def feed(self, items: Iterator[tuple[Prepared | None, T]]) -> Iterator[tuple[Prepared | None, T]]:
+        """Each step knows the one after it, unless servers keep the tables: their exchange looks ahead itself."""
+        if self.exchange.waits:
+            yield from super().feed(items)
+            return
+        for item, following in pairwise(_then_none(items)):
+            self._following = following and following[0]
+            yield item
+
+    def prepare(self, batch: Batch, key: tuple[int, int, int]) -> Prepared:
+        plain = super().prepare(batch, key)
+        rows, offered = len(plain.batch), len(plain.batch.candidates or ())
+        bags = [
+            (_Bags(own, rows, self._bus), _Bags(own.candidates, offered, self._bus) if own.candidates else None)
+            for own in plain.lookups
+        ]
+        return _Staged(plain.batch, plain.lookups, key, plain.counts, bags)
+
+    def step(self, prepared: Prepared, rate_scale: float = 1.0) -> tuple[float, Arrays]:
+        loss_scale, push = self._loss_scale(prepared), None
+        with self.exchange.timed():
+            vectors = [own.requires_grad_(self.training) for own in self._rows.pull(prepared)]
+        with torch.set_grad_enabled(self.training):
+            inputs = self._inputs(prepared, vectors)
+        loss, outputs = self._judge(inputs, prepared.key, 0)
+        if self.training:
+            self._network.dense.reserve(1)
+            found = zip(vectors, self._gradients(loss, loss_scale * len(inputs), vectors, 0), strict=True)
+            push = self._rows.pushing(prepared, [torch.zeros_like(v) if own is None else own for v, own in found])
+        fetched = self._bus.fetch([loss, *outputs.values()])
+        if self._following is not None:
+            with self.exchange.timed():
+                self._rows.foresee(self._following)
+        mean, *arrays = fetched()
+        self._check_finite(mean.item(), prepared)
+        if push:
+            push(loss_scale, rate_scale, self._lanes)
+        return mean.item(), {name: np.array(array, ndmin=1) for name, array in zip(outputs, arrays, strict=True)}
+
+    def _inputs(self, prepared: Prepared, vectors: list[Tensor]) -> Inputs:
+        assert isinstance(prepared, _Staged)
+        looked, offered = dict[str, Looked](), dict[str, Looked]()
+        for table, (bags, more), own in zip(self._network.tables, prepared.bags, vectors, strict=True):
+            looked |= bags.read(table.group, own)
+            offered |= more.read(table.group, own) if more else {}
+        return self._given(prepared.batch, slice(0, len(prepared.batch)), looked, offered)
+
+    def _tensor(self, array: NDArray[Any]) -> Tensor:
+        return self._bus.up(array)
+
+    def _vectors(self, table: int, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> Tensor:
+        return self._rows.look_up(table, ids, spaces)
+
+
+def _then_none(items: Iterator[T]) -> Iterator[Any]:
+    yield from items
+    yield None
