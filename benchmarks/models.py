@@ -66,7 +66,7 @@ def config_of(model: str, log: Path, slots: list[str]) -> Path:
         "hyper_parameters": {"optimizer": {"class": "Adam", "learning_rate": rate}, **options},
         "phase": [{"name": "train", "model": model}, {"name": "test"}],
         "runner": [
-            {"name": "train", "class": "train", "phases": "train", "precision": "fp32"},
+            {"name": "train", "class": "train", "phases": "train", "precision": "fp32", "save_checkpoint_path": "ck"},
             {"name": "test", "class": "infer", "phases": "test"},
         ],
     }

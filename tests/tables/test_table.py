@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from support import SCHEMA, fault
 
 from slotrec.core import TableSpec
 from slotrec.tables import Rule, Table, group_tables, update_flat
+from slotrec.training.compute import open_lanes
 from slotrec.training.device import rules
 
 KINDS = ["sgd", "adagrad", "adam", "ftrl"]
@@ -127,3 +130,17 @@ def test_rows_dense_layers_and_the_gpus_twin_take_the_same_steps(kind):
         rules.update(rule, step, 0.5, list(twin), torch.tensor(gradient[0]))
     np.testing.assert_allclose(table.dump()["t/weights"], flat[:1], atol=1e-6)
     np.testing.assert_allclose(twin, flat, rtol=1e-4, atol=1e-5)
+
+
+def test_a_pull_that_threads_share_makes_the_same_rows():
+    rng, found = np.random.default_rng(0), []
+    batches = [np.unique(rng.integers(30_000, size=9000)) for _ in range(3)]
+    for lanes in (1, 3):
+        table = Table(group_tables({"t": TableSpec(dim=3)}, SCHEMA)[0], (), seed=0)
+        with open_lanes(lanes, 1) as threads:
+            shared = partial(threads.share_out, lanes) if lanes > 1 else None
+            pulls = [
+                table.pull(ids, np.zeros(ids.size, "i"), create=ids is not batches[2], shared=shared) for ids in batches
+            ]
+        found.append([(own.rows.tolist(), own.vectors.tolist()) for own in pulls])
+    assert found[0] == found[1] and -1 in found[0][2][0]

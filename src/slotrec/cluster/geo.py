@@ -12,6 +12,7 @@ from slotrec.cluster.strategies import Remote, by_server
 from slotrec.cluster.wire import Link
 from slotrec.tables import Pulled, Table
 from slotrec.tables.index import HEADER
+from slotrec.tables.table import Shared
 from slotrec.training.compute import Lanes
 from slotrec.training.exchange import Exchange, Prepared, Update
 from slotrec.training.network import Network
@@ -65,7 +66,7 @@ class Geo(Remote):
         self._dense_base = network.dense.values.cpu().numpy().copy()
         self._fresh = False
 
-    def pull(self, prepared: Prepared) -> list[Pulled]:
+    def pull(self, prepared: Prepared, shared: Shared | None = None) -> list[Pulled]:
         """A bounded table's server has to count every key. Of the others, only those that are lacking are sent."""
         if not self._fresh:
             self._exchange()
@@ -85,7 +86,7 @@ class Geo(Remote):
             for copies, keys, reply in zip(self._copies, own, future.result(), strict=True):
                 copies.add(keys, *reply)
         pairs = zip(network.tables, prepared.lookups, strict=True)
-        return [table.pull(lookup.ids, lookup.spaces, create=False) for table, lookup in pairs]
+        return [table.pull(lookup.ids, lookup.spaces, create=False, shared=shared) for table, lookup in pairs]
 
     def push(self, update: Update, threads: Lanes) -> None:
         Exchange.push(self, update, threads)

@@ -16,6 +16,7 @@ from slotrec.core.kernels import aligned_empty
 from slotrec.core.simd import LANES, padded
 from slotrec.tables import Pulled
 from slotrec.tables.routing import add_rows, route
+from slotrec.tables.table import Shared
 from slotrec.training.compute import Lanes, share
 from slotrec.training.exchange import Exchange, Prepared, Update
 from slotrec.training.network import Network
@@ -82,7 +83,7 @@ class Remote(Exchange):
     def wants_dense(self) -> bool:
         return self.training
 
-    def pull(self, prepared: Prepared) -> list[Pulled]:
+    def pull(self, prepared: Prepared, shared: Shared | None = None) -> list[Pulled]:
         if not self._requests:
             self._request(prepared)
         routes, keys, futures = self._requests.popleft()
@@ -206,7 +207,7 @@ class HalfAsync(Remote):
     def wants_dense(self) -> bool:
         return not self._held
 
-    def pull(self, prepared: Prepared) -> list[Pulled]:
+    def pull(self, prepared: Prepared, shared: Shared | None = None) -> list[Pulled]:
         if not self._joined:
             self._joined = True
             self.servers[0].submit("join")

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Bags, Batch, DataError
-from slotrec.core.kernels import F32, I32, I64, F32x2, I64x2, kernel
-from slotrec.core.simd import peek, plus, shift_right, times
+from slotrec.core.kernels import F32, I32, I64, F32x2, I64x2, helper, kernel
+from slotrec.core.simd import peek, plus, poke, shift_right, times
 from slotrec.core.wording import quote
 from slotrec.tables.group import TableGroup
 
@@ -113,6 +113,28 @@ def check_vocabulary(group: TableGroup, ids: NDArray[np.int64]) -> None:
         raise DataError(f"table {quote(group.name)} takes the ids 0 to {size - 1}, but was asked for {outside[0]}.")
 
 
+@helper
+def _note(
+    key: int, space: int, seen: I32, bits: int, distinct: int, ids: I64, spaces: I32, inverse: I32, at: int
+) -> int:
+    """Set inverse[at], and return the new number of distinct keys.
+
+    The key is first written as if it were new, so that no branch depends on whether it is.
+    """
+    poke(ids, distinct, key)
+    poke(spaces, distinct, space)
+    probe = shift_right(times(plus(key ^ shift_right(key, 32), space << 20), _GOLDEN), 64 - bits)
+    while True:
+        entry = peek(seen, probe)
+        is_new = shift_right(entry - 1, 63)
+        place = entry - 1 + is_new * (distinct + 1)
+        if (peek(ids, place) ^ key) | (peek(spaces, place) ^ space) == 0:
+            poke(seen, probe, place + 1)
+            poke(inverse, at, place)
+            return distinct + is_new
+        probe = (probe + 1) & (seen.size - 1)
+
+
 @kernel
 def _plan(
     values: I64, offsets: I64, given: F32, dense: F32x2, slots: int, reads: I64x2, mean: bool, seen: I32, bits: int,
@@ -126,31 +148,32 @@ def _plan(
     ends[0] = 0
     for row in range(dense.shape[0]):
         for read in range(reads.shape[0]):
-            space, bags, column = reads[read, SPACE], reads[read, BAGS], reads[read, VALUES]
-            has_zero_id, zero_id = reads[read, HAS_ZERO_ID], reads[read, ZERO_ID]
-            source = row * slots + reads[read, SLOT]
+            about = read * reads.shape[1]
+            source, space, bags = (
+                row * slots + peek(reads, about + SLOT),
+                peek(reads, about + SPACE),
+                peek(reads, about + BAGS),
+            )
             start = peek(offsets, source)
             length = peek(offsets, source + 1) - start
+            if length == 1 and bags == 0:  # the commonest, at half the cost of the loops below
+                distinct = _note(peek(values, start), space, seen, bits, distinct, ids, spaces, inverse, used)
+                poke(weights, used, peek(given, start) if given.size else np.float32(1))
+                bag, used = bag + 1, used + 1
+                poke(ends, bag, used)
+                continue
+            column, has_zero_id, zero_id = reads[read, VALUES], reads[read, HAS_ZERO_ID], reads[read, ZERO_ID]
             share = np.float32(1) / np.float32(length) if mean and bags == 0 else np.float32(1)
             for position in range(length):
                 key = peek(values, start + position)
-                probe = shift_right(times(plus(key ^ shift_right(key, 32), space << 20), _GOLDEN), 64 - bits)
-                entry = peek(seen, probe)
-                while entry != 0 and (peek(ids, entry - 1) != key or peek(spaces, entry - 1) != space):
-                    probe = (probe + 1) & (seen.size - 1)
-                    entry = peek(seen, probe)
-                if entry == 0:
-                    ids[distinct], spaces[distinct] = key, space
-                    distinct += 1
-                    entry = seen[probe] = distinct
-                weight = share * given[start + position] if given.size else share
+                distinct = _note(key, space, seen, bits, distinct, ids, spaces, inverse, used + position)
+                weight = share * peek(given, start + position) if given.size else share
                 if column >= 0:
-                    weight *= dense[row, column + position]
-                inverse[used + position] = entry - 1
-                weights[used + position] = np.float32(0) if has_zero_id and key == zero_id else weight
+                    weight *= peek(dense, row * dense.shape[1] + column + position)
+                poke(weights, used + position, np.float32(0) if has_zero_id and key == zero_id else weight)
             for position in range(bags):
-                ends[bag + 1 + position] = used + min(position + 1, length)
+                poke(ends, bag + 1 + position, used + min(position + 1, length))
             bag += max(bags, 1)
             used += length
-            ends[bag] = used
+            poke(ends, bag, used)
     return distinct

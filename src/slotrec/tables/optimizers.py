@@ -39,7 +39,7 @@ class Rule:
         return (ROW_SQUARES,) if self.kind == "rowwiseadagrad" else _STATES[self.kind]
 
     def scaled(self, rate_scale: float) -> Self:
-        return replace(self, learning_rate=self.learning_rate * rate_scale)
+        return self if rate_scale == 1 else replace(self, learning_rate=self.learning_rate * rate_scale)
 
     def settings(self, step: int, loss_scale: float) -> NDArray[np.float32]:
         """The kernels' numbers at a step (from 1) whose loss is `loss_scale` times the sum over its rows."""

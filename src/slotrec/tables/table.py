@@ -1,7 +1,7 @@
 """A collision-free, growing table."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,10 @@ from slotrec.tables.group import TableGroup, name_hash
 from slotrec.tables.index import HEADER, gather, initialise
 from slotrec.tables.optimizers import ROW_SQUARES, Rule, update_rows
 from slotrec.tables.rows import Rows
+
+Shared = Callable[[Callable[[slice], None], int], None]  # has threads call a function on parts of so many items
+
+_LEAST_SHARED = 4096  # keys; fewer take less time than waking the threads
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +57,28 @@ class Table:
         for name in self.frozen:
             self.penalties[2, self.group.columns[name]] = 1
 
-    def pull(self, ids: NDArray[np.int64], spaces: NDArray[np.int32], *, create: bool) -> Pulled:
-        """The weights of these keys. An unknown key gets a new row if `create`, and otherwise reads as zeros."""
-        rows = self.find(ids, spaces, create)
+    def pull(
+        self, ids: NDArray[np.int64], spaces: NDArray[np.int32], *, create: bool, shared: Shared | None = None
+    ) -> Pulled:
+        """The weights of these keys. An unknown key gets a new row if `create`, and otherwise reads as zeros.
+
+        If the work is `shared`, only the making of new rows is left to this thread.
+        """
         vectors = aligned_empty(ids.size, padded(self.group.width))
-        gather(self.rows.array, rows, self.group.width, vectors)
+        if shared is None or ids.size < _LEAST_SHARED:
+            rows = self.find(ids, spaces, create)
+            gather(self.rows.array, rows, self.group.width, vectors)
+            return Pulled(vectors, rows)
+
+        def read(part: slice) -> None:
+            rows[part] = self.rows.find(ids[part], spaces[part], create=False)
+            gather(self.rows.array, rows[part], self.group.width, vectors[part])
+
+        rows = np.empty(ids.size, np.int32)
+        shared(read, ids.size)
+        if create and (new := np.flatnonzero(rows < 0)).size:
+            made = self.pull(ids[new], spaces[new], create=True)
+            rows[new], vectors[new] = made.rows, made.vectors
         return Pulled(vectors, rows)
 
     def vectors(self, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> NDArray[np.float32]:

@@ -73,6 +73,9 @@ class Lanes:
             wait(others)
             raise
 
+    def share_out(self, lanes: int, work: Callable[[slice], None], size: int) -> None:
+        self.run(lambda lane: work(share(size, lane, lanes)), lanes)
+
 
 def share(size: int, lane: int, lanes: int, multiple: int = 1) -> slice:
     """A lane's part of `size` items."""

@@ -28,6 +28,7 @@ class DenseOptimizer:
         self._gradients = torch.zeros(0, size, device=device)
         self._slots: list[list[Tensor]] = []
         self._arrays: dict[int, tuple[Arrays, Arrays]] = {}
+        self._on_host: tuple[NDArray[np.float32], NDArray[np.float32]] | None = None
         self._frozen: tuple[Tensor, Tensor] | None = None
         for parameter, span in zip(self.parameters, self._spans, strict=True):
             parameter.data = self.values[0, span].view_as(parameter).copy_(parameter.data)
@@ -47,13 +48,14 @@ class DenseOptimizer:
         self._frozen = (mask, self.values[0].clone()) if mask.any() else None
 
     def reserve(self, lanes: int) -> None:
-        if lanes > len(self._gradients):
+        if lanes > len(self._slots):
             self._gradients = self.values.new_zeros(lanes, self.values.shape[1])
             self._slots = [
                 [row[span].view_as(parameter) for parameter, span in zip(self.parameters, self._spans, strict=True)]
                 for row in self._gradients
             ]
             self._arrays.clear()
+            self._on_host = (self.values.numpy(), self._gradients.numpy()) if self.values.is_cpu else None
 
     def arrays(self, lane: int) -> tuple[Arrays, Arrays]:
         """NumPy views, by name, of the parameters and of one lane's gradients."""
@@ -89,8 +91,8 @@ class DenseOptimizer:
     def update(self, rule: Rule, step: int, loss_scale: float, lane: int, lanes: int) -> None:
         """Apply one lane's part of the sum of all lanes' gradients."""
         part = share(self.values.shape[1], lane, lanes, LANES)
-        if self.values.is_cpu:
-            update_flat(rule, step, loss_scale, self.values.numpy(), self._gradients[:lanes].numpy(), part)
+        if self._on_host:
+            update_flat(rule, step, loss_scale, self._on_host[0], self._on_host[1][:lanes], part)
         else:
             rules.update(rule, step, loss_scale, list(self.values), self._gradients[0])
         if self._frozen:

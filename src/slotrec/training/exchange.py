@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from slotrec.core import Batch
 from slotrec.tables import Lookup, Pulled
+from slotrec.tables.table import Shared
 from slotrec.training.compute import Lanes, share
 from slotrec.training.network import Network
 
@@ -51,13 +52,13 @@ class Exchange:
         """The steps to take, with None where a lot ends. One that talks to servers may look ahead, or stop short."""
         return items
 
-    def pull(self, prepared: Prepared) -> list[Pulled]:
+    def pull(self, prepared: Prepared, shared: Shared | None = None) -> list[Pulled]:
         network = self.network
         for ledger, lookup, counts in zip(network.ledgers, prepared.lookups, prepared.counts, strict=False):
             if ledger is not None:
                 ledger.admit(lookup.ids, lookup.spaces, counts)
         return [
-            table.pull(lookup.ids, lookup.spaces, create=self.training and ledger is None)
+            table.pull(lookup.ids, lookup.spaces, create=self.training and ledger is None, shared=shared)
             for table, ledger, lookup in zip(network.tables, network.ledgers, prepared.lookups, strict=True)
         ]
 

@@ -6,6 +6,7 @@ of its own, and they are summed in lane order, so the timing of threads changes 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from slotrec.training.compute import share
 from slotrec.training.exchange import Prepared, Update
 from slotrec.training.stepping import Stepping
 
-_LEAST_ROWS_A_LANE = 128
+_LEAST_ROWS_A_LANE, _LEAST_FUSED_ROWS = 128, 64
 _WHOLE_BATCH_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
@@ -49,13 +50,14 @@ class Stepper(Stepping):
         # Without an MLP a fused step is no more work than reading its rows, which gets half of the cores.
         shallow = self._fused and not any(isinstance(layer, MLP) for layer in model.modules())
         self._most_lanes = max(threads // (2 if shallow else 1), 1) if self._row_wise else 1
+        self._least_rows = _LEAST_FUSED_ROWS if self._fused and not shallow else _LEAST_ROWS_A_LANE
 
     def step(self, prepared: Prepared, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         network, size = self._network, len(prepared.batch)
-        lanes = max(min(self._most_lanes, size // _LEAST_ROWS_A_LANE), 1)
+        lanes = max(min(self._most_lanes, size // self._least_rows), 1)
         loss_scale = self._loss_scale(prepared)
         with self.exchange.timed():
-            pulls = self.exchange.pull(prepared)
+            pulls = self.exchange.pull(prepared, partial(self._lanes.share_out, lanes) if lanes > 1 else None)
         shapes = (pulled.vectors.shape if self.training else (0, 0) for pulled in pulls)
         gradients = [aligned_empty(lanes, *shape) for shape in shapes]
         if self.training:
