@@ -222,7 +222,7 @@ def test_every_row_comes_once_on_one_side_of_a_holdout_and_a_pass_resumes(save, 
         rest = source.read(order, batches[1][1])
         assert [int(each) for batch, _ in rest for each in batch.ids.values] == sides[-1][2000:]
     assert sorted(sides[0] + sides[1]) == list(range(rows))
-    assert sorted(sides[1]) == Holdout(0.1, True).keeps(0, rows).nonzero()[0].tolist()
+    assert sorted(sides[1]) == Holdout(0.1, True).of_table(0, 0, rows).tolist()
     assert len(sides[1]) == pytest.approx(rows / 10, rel=0.05)
 
 

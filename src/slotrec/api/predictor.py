@@ -6,7 +6,6 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from slotrec.config import Overrides
 from slotrec.core import CheckpointError, DataError, Pass, SlotrecError
 from slotrec.core.remote import as_path
 from slotrec.core.wording import printable
-from slotrec.data import DataFile, list_files
-from slotrec.data.sheet import BLOCK_ROWS, Dialect, Sheet
+from slotrec.data import list_files
+from slotrec.data.sheet import BLOCK_ROWS, Dialect
 from slotrec.recordio.files import PathLike
 from slotrec.serving.format import bundles_in
 from slotrec.serving.rows import RowError
@@ -78,7 +77,7 @@ class Predictor:
     def predict(self, data: Any) -> NDArray[np.float32]:
         """One prediction for each row of a table or a file, in order: [rows], or [rows, tasks] if there are several."""
         if (values := self._of_rows(data)) is None:
-            parts = self._of_files(data) if isinstance(data, str | os.PathLike) else self._of_table(data)
+            parts = self._in_parts(data)
             values = np.concatenate([np.empty((0, len(self.columns)), np.float32), *(part.values for part in parts)])
         return values if self.columns[1:] else values[:, 0]
 
@@ -145,30 +144,10 @@ class Predictor:
                 else score(batch)
             )
 
-    def _of_files(self, path: PathLike) -> Iterator[Predicted]:
-        return self._scorer.predict_files(list_files([os.fspath(path)], "predict"), Dialect(header=None))
-
-    def _of_table(self, data: Any) -> Iterator[Predicted]:
-        from slotrec.data.sheets.blocks import columns_of, numbered
-        from slotrec.data.sheets.chunk import Chunk, flat_columns
-        from slotrec.data.sheets.splits import places_of
-        from slotrec.features.spellings import LIKELY_COMMA
-
-        table, layout = to_arrow(data), self._scorer.reader.layout
-        assert layout.table is not None
-        names = tuple(name for name, _ in flat_columns(table.slice(0, 0)))
-        sheet = Sheet(format="parquet", names=names, decimal=LIKELY_COMMA if layout.table.transform.decimal else ".")
-        file = numbered(DataFile(Path("the table"), 0, None, sheet), layout.table)
-        places = places_of(file, columns_of(layout))
-
-        def load(start: int) -> Chunk:
-            columns = flat_columns(rows := table.slice(start, BLOCK_ROWS))
-            found = {name: columns[place][1] for name, place in places.items()}
-            return Chunk(found, rows.num_rows, lambda row: f"the table, row {start + row + 1}")
-
-        return self._scorer.predict_chunks(
-            ((file, partial(load, at)) for at in range(0, table.num_rows, BLOCK_ROWS)), layout
-        )
+    def _in_parts(self, data: Any) -> Iterator[Predicted]:
+        if isinstance(data, str | os.PathLike):
+            return self._scorer.predict_files(list_files([os.fspath(data)], "predict"), Dialect(header=None))
+        return self._scorer.predict_table(to_arrow(data))
 
 
 def _are_few_and_whole(data: Any, fields: Set[str]) -> bool:

@@ -1,8 +1,10 @@
 """From files to batches: listing, splits, parsing, shuffling."""
 
 from slotrec.data.files import DataFile, list_files
-from slotrec.data.layout import Holdout, IdRule, Layout, Scoring, Table
-from slotrec.data.source import Order, Position, Reading, Source
+from slotrec.data.holdout import Holdout
+from slotrec.data.layout import IdRule, Layout, Scoring, Table
+from slotrec.data.order import Order, Position
+from slotrec.data.source import Source
 from slotrec.data.tally import Tally
 
 __all__ = [
@@ -12,7 +14,6 @@ __all__ = [
     "Layout",
     "Order",
     "Position",
-    "Reading",
     "Scoring",
     "Source",
     "Table",

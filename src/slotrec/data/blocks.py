@@ -2,12 +2,14 @@
 
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from slotrec.core.ahead import ordered_map
 from slotrec.data.layout import Layout
+from slotrec.data.samples import Seed
 from slotrec.data.splits import Split, Splits, Text, range_buffer, read_packed, read_range
 from slotrec.data.text import Block, TextParser
 
@@ -22,52 +24,72 @@ class Piece:
     seconds: float
 
 
-class BlockReader:
-    def __init__(self, splits: Splits, split_bytes: int, layout: Layout, most_bad: int, cache: bool) -> None:
-        self._splits, self._split_bytes, self._layout, self._most_bad = splits, split_bytes, layout, most_bad
+Maker = Callable[[], Block]  # does the part of the work that can run beside that of other blocks
+
+
+class Blocks(ABC):
+    """A format says how a split's blocks are made. One thread asks for their makers in order, and others call them."""
+
+    def __init__(self, cache: bool) -> None:
         self._cache: dict[tuple[int, int], Block] | None = {} if cache else None
         self._pieces_in: dict[int, int] = {}
-        self._own = threading.local()
+
+    @abstractmethod
+    def _makers(self, number: int, seed: Seed) -> Iterator[Maker]:
+        """One for each piece of split `number`."""
 
     def read(
-        self, turns: Iterable[tuple[int, int]], first_piece: int, workers: int, seed: tuple[int, ...] = ()
+        self, turns: Iterable[tuple[int, int]], first_piece: int, workers: int, seed: Seed = ()
     ) -> Generator[Piece]:
         """The blocks of each (turn, split number), leaving out the first split's pieces before `first_piece`."""
-        return ordered_map(
-            partial(self._parse, seed), self._tasks(turns, first_piece), workers=workers, depth=2 * workers + 2
-        )
+        return ordered_map(self._piece, self._tasks(turns, first_piece, seed), workers=workers, depth=2 * workers + 2)
 
-    def _tasks(self, turns: Iterable[tuple[int, int]], skip: int) -> Iterator[tuple[int, int, int, Split | Text]]:
+    def _tasks(self, turns: Iterable[tuple[int, int]], skip: int, seed: Seed) -> Iterator[tuple[int, int, int, Maker]]:
         for turn, number in turns:
-            split = self._splits[number]
-            pieces = self._pieces_in.get(number) if split.file.packing else 1
-            if pieces is not None and (not split.file.packing or self._holds(number, pieces)):
-                yield from ((turn, number, piece, split) for piece in range(skip, pieces))
-            else:
-                pieces = 0
-                for pieces, text in enumerate(read_packed(split.file, self._split_bytes), 1):
-                    if pieces > skip:
-                        yield turn, number, pieces - 1, text
-                self._pieces_in[number] = pieces
-            skip = 0
+            pieces = 0
+            for make in self._cached(number) or self._makers(number, seed):
+                if pieces >= skip:
+                    yield turn, number, pieces, make
+                pieces += 1
+            self._pieces_in[number], skip = pieces, 0
 
-    def _holds(self, number: int, pieces: int) -> bool:
-        return self._cache is not None and all((number, piece) in self._cache for piece in range(pieces))
+    def _cached(self, number: int) -> list[Maker]:
+        """Those of a split that the cache holds whole, which then need not be unpacked."""
+        keys, cache = [(number, piece) for piece in range(self._pieces_in.get(number, 0))], self._cache or {}
+        return [partial(cache.__getitem__, key) for key in keys] if all(key in cache for key in keys) else []
 
-    def _parse(self, seed: tuple[int, ...], task: tuple[int, int, int, Split | Text]) -> Piece:
-        turn, number, piece, source = task
-        started, own = time.thread_time(), self._own
-        block = None if self._cache is None else self._cache.get((number, piece))
-        if block is None:
-            if not hasattr(own, "buffer"):
-                own.buffer = range_buffer(self._split_bytes)
-            text = source if isinstance(source, Text) else read_range(source, own.buffer)
-            block = self._convert(text, (*seed, number, piece))
-            if self._cache is not None:
-                self._cache[number, piece] = block
+    def _piece(self, task: tuple[int, int, int, Maker]) -> Piece:
+        turn, number, piece, make = task
+        started = time.thread_time()
+        if self._cache is None:
+            block = make()
+        elif (number, piece) in self._cache:
+            block = self._cache[number, piece]
+        else:
+            block = self._cache[number, piece] = make()
         return Piece(turn, piece, block, time.thread_time() - started)
 
-    def _convert(self, text: Text, seed: tuple[int, ...]) -> Block:
+
+class TextBlocks(Blocks):
+    def __init__(self, splits: Splits, split_bytes: int, layout: Layout, most_bad: int, cache: bool) -> None:
+        super().__init__(cache)
+        self._splits, self._split_bytes, self._layout, self._most_bad = splits, split_bytes, layout, most_bad
+        self._own = threading.local()
+
+    def _makers(self, number: int, seed: Seed) -> Iterator[Maker]:
+        split = self._splits[number]
+        if split.file.packing:
+            for piece, text in enumerate(read_packed(split.file, self._split_bytes)):
+                yield partial(self._convert, text, (*seed, number, piece))
+        else:
+            yield lambda: self._convert(self._read(split), (*seed, number, 0))
+
+    def _read(self, split: Split) -> Text:
+        if not hasattr(self._own, "buffer"):
+            self._own.buffer = range_buffer(self._split_bytes)
+        return read_range(split, self._own.buffer)
+
+    def _convert(self, text: Text, seed: Seed) -> Block:
         if not hasattr(self._own, "parser"):
             self._own.parser = TextParser(self._layout)
         return self._own.parser.parse(text, self._most_bad)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from slotrec.core import DataError
 from slotrec.core.wording import count, listing
 from slotrec.data.binding import bind
-from slotrec.data.blocks import BlockReader, Piece
+from slotrec.data.blocks import Piece, TextBlocks
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout
 from slotrec.data.samples import Converter, Samples, Seed
@@ -61,7 +61,7 @@ def _block(samples: Samples, converter: Converter, layout: Layout, text: Text | 
     return Block(rows, Tally(rows=len(rows), skipped=len(bad)), bad)
 
 
-class ConvertedBlocks(BlockReader):
+class ConvertedBlocks(TextBlocks):
     """Each run of lines is converted with a seed of its own, so it gives the same rows whenever and wherever."""
 
     def __init__(self, splits: Splits, layout: Layout, most_bad: int, cache: bool, converter: Converter) -> None:
@@ -99,5 +99,6 @@ class StreamedBlocks:
             for samples in stream:
                 yield (block := _block(samples, self._converter, self._layout, None, seen))
                 seen += len(samples)
-                kept += [block] * self._caches
+                if self._caches:
+                    kept.append(block)
         self._cache = kept

@@ -4,11 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from slotrec.config import LabelRule
 from slotrec.core import Schema
+from slotrec.data.holdout import Holdout
 from slotrec.data.sheet import Dialect
 
 if TYPE_CHECKING:  # it needs Arrow and kernels of its own, which other formats are spared
@@ -21,20 +19,6 @@ class IdRule:
 
     length: int | None = None
     size: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Holdout:
-    """A `share` of the rows, drawn by their places alone, is held out. A source has those, or the others."""
-
-    share: float
-    held: bool
-
-    def keeps(self, first: int, rows: int) -> NDArray[np.bool_]:
-        draws = np.arange(first + 1, first + 1 + rows, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
-            draws = (draws ^ draws >> np.uint64(shift)) * np.uint64(factor)
-        return (draws < self.share * 2.0**64) == self.held
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from slotrec.core.wording import count
+from slotrec.data.order import Order, Position
 from slotrec.data.records import ChunkRun
-from slotrec.data.source import Order, Position, Source
+from slotrec.data.source import Source
 from slotrec.data.splits import SPLIT_BYTES, Split
 
 _LEAST_SPLITS, _ROWS_A_SPLIT, _LOTS_A_WORKER = 8, 4096, 4

@@ -12,7 +12,7 @@ import pyarrow as pa
 from slotrec.data import DataFile
 from slotrec.data.sheet import BLOCK_ROWS
 from slotrec.data.sheets.chunk import Chunk, Loader
-from slotrec.data.sheets.splits import SheetSplits, places_of
+from slotrec.data.sheets.splits import SheetSplits
 from slotrec.features.cells import as_text, is_list
 
 _MOST_CHUNKS, _MOST_CELLS = 12, 5_000_000
@@ -43,11 +43,12 @@ def sample_of(files: Sequence[DataFile], names: Sequence[str]) -> Sample:
 
     def loaders() -> Iterator[Loader]:
         for split in map(splits.__getitem__, numbers):
-            with closing(splits.loaders(split, places_of(split.file, names))) as own:  # type: ignore[type-var]
+            with closing(splits.loaders(split, names)) as own:  # type: ignore[type-var]
                 yield from islice(own, _MOST_PASSED // len(numbers))
 
     for passed, load in enumerate(loaders(), 1):
-        kept += [load] * ((passed - 1) % stride == 0)
+        if (passed - 1) % stride == 0:
+            kept.append(load)
         if len(kept) > 2 * wanted:
             kept, stride = kept[::2], 2 * stride
     chunks = [load() for load in _spread(kept, wanted)]

@@ -115,25 +115,28 @@ class Scorer(ABC):
             return self._predict(_slot_rows(files, layout, keep))
         from slotrec.data.sheets import SheetSplits, looked_at
         from slotrec.data.sheets.blocks import columns_of
-        from slotrec.data.sheets.splits import places_of
 
-        splits, wanted = SheetSplits(looked_at(files, layout, keep)), [*columns_of(layout), *keep]
-        every = (splits[number] for number in range(len(splits)))
-        return self.predict_chunks(
-            ((s.file, load) for s in every for load in splits.loaders(s, places_of(s.file, wanted))), layout, keep
-        )
+        splits = SheetSplits(looked_at(files, layout, keep))
+        return self._predict_chunks(splits.every_loader([*columns_of(layout), *keep]), layout, keep)
 
-    def predict_chunks(
+    def predict_table(self, rows: Any) -> Iterator[Predicted]:
+        """Of an Arrow table, for a model that takes columns."""
+        from slotrec.data.sheets.memory import loaders_of
+
+        return self._predict_chunks(loaders_of(rows, self.reader.layout), self.reader.layout)
+
+    def _predict_chunks(
         self, loaders: Iterator[tuple[DataFile, Any]], layout: Layout, keep: Sequence[str] = ()
     ) -> Iterator[Predicted]:
         from slotrec.data.sheets.blocks import block_of
 
         def read(task: tuple[DataFile, Any]) -> tuple[Batch, dict[str, Any]]:
-            chunk = task[1]()
-            if (block := block_of(chunk, task[0], layout)).bad_lines:
+            file, load = task
+            chunk = load()
+            if (block := block_of(chunk, file, layout)).bad_lines:
                 raise DataError(block.bad_lines[0].describe(layout))
             if chunk.blank:
-                log.warning("%s: no prediction for %s with nothing but separators.", task[0], count(chunk.blank, "row"))
+                log.warning("%s: no prediction for %s with nothing but separators.", file, count(chunk.blank, "row"))
             return block.rows, {name: chunk.columns[name] for name in keep}
 
         workers = self.threads // 2

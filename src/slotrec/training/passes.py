@@ -10,7 +10,7 @@ from slotrec.core import DataError, Pass
 from slotrec.core.wording import count, printable
 from slotrec.data import Order, Position, Source, Tally
 from slotrec.data.lots import Lot
-from slotrec.data.source import UNSTEADY
+from slotrec.data.reading import UNSTEADY
 from slotrec.training.compute import Compute
 from slotrec.training.network import Network
 from slotrec.training.scores import Scores

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, DataError
+from slotrec.core.mixing import GOLDEN, mixed
 from slotrec.core.wording import printable
 
 _FIRST_NODE = -(2**63)  # inner nodes share a table with the items, and keep out of the way of their ids
 _BITS, _ROUNDS = 128, 8
-_SALTS = np.array([0x9E3779B97F4A7C15, 0xD1B54A32D192ED03], np.uint64)
+_SALTS = np.array([GOLDEN, 0xD1B54A32D192ED03], np.uint64)
 
 Floats = NDArray[np.float32]
 
@@ -20,9 +21,7 @@ def profiles_of(batch: Batch, slots: Sequence[str]) -> Floats:
     """[rows, width]: dense slots as they are, and sparse ones as a sum of random signs that their ids decide."""
     parts = [batch.dense[:, columns] for name, columns in batch.schema.dense_columns.items() if name in slots]
     for bags in (batch.slot(name) for name in batch.schema.sparse if name in slots):
-        draws = (bags.values.view(np.uint64)[:, None] + np.uint64(1)) * _SALTS
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64
-            draws = (draws ^ draws >> np.uint64(shift)) * np.uint64(factor)
+        draws = mixed((bags.values.view(np.uint64)[:, None] + np.uint64(1)) * _SALTS)
         signs = np.unpackbits(draws.view(np.uint8), axis=1).astype(np.float32) - np.float32(0.5)
         filled, sums = bags.lengths > 0, np.zeros((len(batch), _BITS), np.float32)
         sums[filled] = np.add.reduceat(signs, bags.offsets[:-1][filled])

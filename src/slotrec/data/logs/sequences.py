@@ -16,8 +16,8 @@ from slotrec.data.files import DataFile
 from slotrec.data.logs.base import QUERIES_AT_ONCE, samples_of
 from slotrec.data.logs.events import Events, parts_of, read_events
 from slotrec.data.logs.negatives import Unhad
+from slotrec.data.reading import BAD_LINES_SHOWN
 from slotrec.data.samples import Converter, Outputs, Samples, Seed
-from slotrec.data.source import BAD_LINES_SHOWN
 from slotrec.features.cells import Ids
 
 log = logging.getLogger("slotrec")

@@ -1,7 +1,6 @@
 """A table's chunks through its transform, as blocks of rows."""
 
-import time
-from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -11,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, DataError, Ragged
-from slotrec.core.ahead import ordered_map
 from slotrec.core.batch import GROUP, SEGMENT, WEIGHT
 from slotrec.core.wording import count, listing, quote
-from slotrec.data.blocks import Piece
+from slotrec.data.blocks import Blocks, Maker
 from slotrec.data.files import DataFile
 from slotrec.data.layout import Layout, Table
+from slotrec.data.samples import Seed
 from slotrec.data.sheets.chunk import BadRow, Chunk, Loader
 from slotrec.data.sheets.splits import SheetSplits, look, places_of, sheet_of
 from slotrec.data.tally import Tally
@@ -68,40 +67,18 @@ def numbered(file: DataFile, table: Table) -> DataFile:
     return replace(file, sheet=replace(sheet, names=tuple(names)))
 
 
-class SheetBlocks:
+class SheetBlocks(Blocks):
     def __init__(self, splits: SheetSplits, layout: Layout, cache: bool) -> None:
+        super().__init__(cache)
         self._splits, self._layout, self._columns = splits, layout, columns_of(layout)
-        self._cache: dict[tuple[int, int], Block] | None = {} if cache else None
-        self._pieces_in: dict[int, int] = {}
 
-    def read(
-        self, turns: Iterable[tuple[int, int]], first_piece: int, workers: int, seed: tuple[int, ...] = ()
-    ) -> Generator[Piece]:
-        return ordered_map(self._piece, self._tasks(turns, first_piece), workers=workers, depth=2 * workers + 2)
+    def _makers(self, number: int, seed: Seed) -> Iterator[Maker]:
+        split = self._splits[number]
+        for load in self._splits.loaders(split, self._columns, self._layout.holdout):
+            yield partial(self._block, load, split.file)
 
-    def _tasks(self, turns: Iterable[tuple[int, int]], skip: int) -> Iterator[tuple[int, int, int, Loader | None]]:
-        for turn, number in turns:
-            split, cache, pieces = self._splits[number], self._cache, self._pieces_in.get(number)
-            if cache and pieces and all((number, piece) in cache for piece in range(pieces)):
-                yield from ((turn, number, piece, None) for piece in range(skip, pieces))
-            else:
-                pieces = 0
-                for pieces, load in enumerate(
-                    self._splits.loaders(split, places_of(split.file, self._columns), self._layout.holdout), 1
-                ):
-                    if pieces > skip:
-                        yield turn, number, pieces - 1, load
-                self._pieces_in[number] = pieces
-            skip = 0
-
-    def _piece(self, task: tuple[int, int, int, Loader | None]) -> Piece:
-        (turn, number, piece, load), started = task, time.thread_time()
-        if self._cache is None or (block := self._cache.get((number, piece))) is None:
-            assert load is not None
-            block = block_of(load(), self._splits[number].file, self._layout)
-            if self._cache is not None:
-                self._cache[number, piece] = block
-        return Piece(turn, piece, block, time.thread_time() - started)
+    def _block(self, load: Loader, file: DataFile) -> Block:
+        return block_of(load(), file, self._layout)
 
 
 def block_of(chunk: Chunk, file: DataFile, layout: Layout) -> Block:
@@ -110,7 +87,8 @@ def block_of(chunk: Chunk, file: DataFile, layout: Layout) -> Block:
     labels, counts = np.empty((chunk.rows, len(table.labels)), np.float32), Tally()
     for number, (name, rule) in enumerate(table.labels.items()):
         labels[:, number], own = labels_of(cells, name, rule)
-        counts += Tally(**own) if not number else Tally()  # type: ignore[arg-type]
+        if number == 0:
+            counts = Tally(**own)  # type: ignore[arg-type]
     rows, lacking = table.transform.apply(cells)
     notes: dict[str, NDArray[Any]] = dict(rows.notes)
     if table.weight is not None:
@@ -132,17 +110,20 @@ def within_rules(rows: Batch, layout: Layout, cells: Cells) -> Ragged:
     """What a model demands of its slots: a number of ids, or a closed vocabulary."""
     ids, slots = rows.ids, len(layout.schema.sparse)
     for number, slot in enumerate(layout.schema.sparse):
-        if not ((rule := layout.rules.get(slot)) and (rule.length or rule.size)):
+        if (rule := layout.rules.get(slot)) is None:
             continue
-        for row in np.flatnonzero(ids.lengths[number::slots] != rule.length).tolist() if rule.length else ():
-            cells.faults.setdefault(
-                row, f"feature {quote(slot)} does not have the {rule.length} ids that the model takes."
-            )
+        if rule.length:
+            problem = f"feature {quote(slot)} does not have the {rule.length} ids that the model takes."
+            for row in np.flatnonzero(ids.lengths[number::slots] != rule.length).tolist():
+                cells.faults.setdefault(row, problem)
+        if not rule.size:
+            continue
         bags = np.repeat(np.arange(len(ids)), ids.lengths)
-        outside = (bags % slots == number) & (ids.values.view(np.uint64) >= (rule.size or 0)) & bool(rule.size)
+        outside = (bags % slots == number) & (ids.values.view(np.uint64) >= rule.size)
         if layout.hash_ids:
-            ids.values.view(np.uint64)[outside] %= np.uint64(rule.size or 1)
-        for row in (bags[outside] // slots).tolist() if not layout.hash_ids else ():
-            problem = f"feature {quote(slot)} has an id outside the model's vocabulary, 0 to {(rule.size or 0) - 1}."
-            cells.faults.setdefault(row, f"{problem}\nSet hash_ids: true on the dataset to fold ids into it.")
+            ids.values.view(np.uint64)[outside] %= np.uint64(rule.size)
+        else:
+            problem = f"feature {quote(slot)} has an id outside the model's vocabulary, 0 to {rule.size - 1}."
+            for row in (bags[outside] // slots).tolist():
+                cells.faults.setdefault(row, f"{problem}\nSet hash_ids: true on the dataset to fold ids into it.")
     return ids

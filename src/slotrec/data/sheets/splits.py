@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from slotrec.core import DataError
 from slotrec.core.wording import folded, listing, quote, suggest
 from slotrec.data.files import DataFile
-from slotrec.data.layout import Holdout
+from slotrec.data.holdout import Holdout
 from slotrec.data.sheet import Dialect, Sheet
 from slotrec.data.sheets import delimited, dialects, json_lines, parquet
 from slotrec.data.sheets.chunk import Chunk, Loader
@@ -118,20 +118,20 @@ class SheetSplits:
     def file_order(self, order: Sequence[int]) -> NDArray[np.int64]:
         return numbers_in_order(self._firsts, order)
 
-    def loaders(
-        self, split: SheetSplit, columns: Mapping[str, int], holdout: Holdout | None = None
-    ) -> Iterator[Loader]:
-        file, sheet = split.file, sheet_of(split.file)
+    def every_loader(self, wanted: Collection[str]) -> Iterator[tuple[DataFile, Loader]]:
+        for number in range(len(self)):
+            split = self[number]
+            for load in self.loaders(split, wanted):
+                yield split.file, load
 
-        def kept(first: int, rows: int) -> NDArray[np.intp]:
-            assert holdout is not None
-            return np.flatnonzero(holdout.keeps((split.which << 40) + first, rows))
+    def loaders(self, split: SheetSplit, wanted: Collection[str], holdout: Holdout | None = None) -> Iterator[Loader]:
+        file, sheet, columns = split.file, sheet_of(split.file), places_of(split.file, wanted)
 
         def pick(first: int, chunk: Chunk) -> Chunk:
-            return chunk.only(kept(first, chunk.rows)) if holdout else chunk
+            return chunk.only(holdout.of_table(split.which, first, chunk.rows)) if holdout else chunk
 
         def parse(run: Run) -> Chunk:
-            run = run.only(kept(run.first, len(run))) if holdout else run
+            run = run.only(holdout.of_table(split.which, run.first, len(run))) if holdout else run
             return (delimited if sheet.format == "csv" else json_lines).parse(run, sheet, columns)
 
         if sheet.format == "parquet":
@@ -150,12 +150,9 @@ def chunks_of(
 
     def looked(file: DataFile) -> DataFile:
         sheet = sheet_of(file := look(file, dialect, columns))
-        return (
-            file
-            if dialect.header
-            else replace(file, sheet=replace(sheet, names=tuple(map(str, range(len(sheet.names))))))
-        )
+        if dialect.header:
+            return file
+        return replace(file, sheet=replace(sheet, names=tuple(map(str, range(len(sheet.names))))))
 
-    splits = SheetSplits([file if file.sheet else looked(file) for file in files])
-    for split in map(splits.__getitem__, range(len(splits))):
-        yield from ((split.file, load()) for load in splits.loaders(split, places_of(split.file, columns)))
+    for file, load in SheetSplits([file if file.sheet else looked(file) for file in files]).every_loader(columns):
+        yield file, load()
