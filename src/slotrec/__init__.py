@@ -1,5 +1,6 @@
 """Train and evaluate recommendation and click-through models from one YAML file."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from slotrec.core import CheckpointError, ConfigError, DataError, Interrupted, Pass, SlotrecError, TrainingError
@@ -7,7 +8,8 @@ from slotrec.core.version import __version__
 
 if TYPE_CHECKING:
     from slotrec.api import run
-    from slotrec.api.predictor import Predictor, fit, load
+    from slotrec.api.fitting import fit
+    from slotrec.api.predictor import Predictor, load
 
 __all__ = [
     "CheckpointError",
@@ -24,14 +26,11 @@ __all__ = [
     "run",
 ]
 
+# Imported on demand, so that importing one room does not import them all.
+_HOMES = {"run": "api", "fit": "api.fitting", "load": "api.predictor", "Predictor": "api.predictor"}
+
 
 def __getattr__(name: str) -> Any:
-    if name == "run":  # on demand, so that importing one room does not import them all
-        from slotrec.api import run
-
-        return run
-    if name in ("Predictor", "fit", "load"):
-        from slotrec.api import predictor
-
-        return getattr(predictor, name)
-    raise AttributeError(f"module 'slotrec' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'slotrec' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"slotrec.{_HOMES[name]}"), name)

@@ -13,9 +13,8 @@ from slotrec.paddlerec.paths import config_file
 
 def load(config: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides | None = None) -> Job:
     """A config in any dialect."""
-    return load_job(
-        config if isinstance(config, Mapping) else config_file(os.fspath(config)), overrides or (), PaddleRec()
-    )
+    source = config if isinstance(config, Mapping) else config_file(os.fspath(config))
+    return load_job(source, overrides or (), PaddleRec())
 
 
 def run(
@@ -32,8 +31,10 @@ def run(
     resume: go on from the last complete checkpoint.
     on_pass: called with each pass as it ends.
     """
-    job = load(config, overrides)
+    return run_loaded(load(config, overrides), resume, on_pass)
 
+
+def run_loaded(job: Job, resume: bool = False, on_pass: Callable[[Pass], None] | None = None) -> list[Pass]:
     from slotrec.api.jobs import run_job
 
     passes: list[Pass] = []

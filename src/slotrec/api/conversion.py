@@ -52,7 +52,8 @@ def convert_job(
             if dataset.weight or any(feature.shares for feature in dataset.features.values()):
                 problem = "records have no place for a table's weights or shared ids. Train on the table itself."
                 raise job.places.error(("dataset", dataset.name), problem)
-            source = open_without_model(job, feed := feeds[dataset.name], _labels(job, feeds[dataset.name]))
+            feed = feeds[dataset.name]
+            source = open_without_model(job, feed, _labels(job, feed))
             source.batch_size = rows_per_record(source.layout.schema)
             name = "".join(c if c.isalnum() or c in "-_" else f"%{ord(c):02x}" for c in dataset.name)
             path = out if one_file else out / (name if periods_of(job, dataset) else f"{name}.recordio")

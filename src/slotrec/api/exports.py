@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import cast, get_args
 
 from slotrec.api.judging import is_config, job_and_scorer, judged_rows
-from slotrec.api.predictor import newest_bundle
+from slotrec.api.opening import newest_bundle
+from slotrec.api.writing import write_whole
 from slotrec.core import ConfigError, SlotrecError
 from slotrec.core.remote import is_url
 from slotrec.core.wording import count, listing, printable, quote
@@ -18,7 +18,6 @@ from slotrec.export.examples import Examples
 from slotrec.export.folder import check_folder, check_no_base
 from slotrec.export.series import source_of
 from slotrec.export.single_file import single_file
-from slotrec.recordio.files import Output
 from slotrec.serving.bundle import Bundle
 from slotrec.serving.extras import need
 from slotrec.tables.frozen import Precision
@@ -42,7 +41,7 @@ def export(
         raise ConfigError("--single-file holds all rows, and so takes no --base.")
     for package in ("onnx", "onnxruntime"):
         need(package)
-    target = (_single_target if single else _bundle_target)(Path(out))
+    target = _single_target(Path(out)) if single else _bundle_target(Path(out))
     under = Bundle.open(newest_bundle(base)) if base else None
     chosen = cast(Precision, precision or (under.manifest["precision"] if under else "fp32"))
     job, scorer = job_and_scorer(path, model)
@@ -51,12 +50,13 @@ def export(
         def rows() -> Source:
             return stack.enter_context(judged_rows(job(), scorer, data, is_config(path)))
 
-        changes = _changes(scorer, rows, bool(data)) if chosen != "fp32" or data else list
+        changes = _changes(scorer, rows, bool(data)) if chosen != "fp32" or data else None
         if single:
-            _write(target, single_file(scorer, chosen))
+            write_whole(target, graph := single_file(scorer, chosen))
+            log.info("Exported %s: %.1f MB.", printable(str(target)), len(graph) / 1e6)
         else:
             export_bundle(scorer, target, chosen, source_of(scorer.checkpoint), under)
-        return [f"{chosen}: {line}" for line in changes()]
+        return [f"{chosen}: {line}" for line in changes()] if changes else []
 
 
 def _bundle_target(out: Path) -> Path:
@@ -72,18 +72,11 @@ def _single_target(out: Path) -> Path:
     return out if out.suffix.lower() == ".onnx" and not out.is_dir() else out / "model.onnx"
 
 
-def _write(path: Path, data: bytes) -> None:
-    with suppress(OSError):  # writing will tell
-        path.parent.mkdir(parents=True, exist_ok=True)
-    (file := Output(path)).write(data)
-    file.commit()
-    log.info("Exported %s: %.1f MB.", printable(str(path)), len(data) / 1e6)
-
-
 def _changes(scorer: NetworkScorer, rows: Callable[[], Source], asked: bool) -> Callable[[], list[str]]:
     """Measures the scorer now, and gives the function that tells how it has changed since."""
     try:
-        before = (measure := partial(_metrics, scorer, rows()))()
+        source = rows()
+        where, old = _metrics(scorer, source)
     except SlotrecError as error:
         if asked:
             raise
@@ -100,7 +93,7 @@ def _changes(scorer: NetworkScorer, rows: Callable[[], Source], asked: bool) -> 
         return moved
 
     def changed() -> list[str]:
-        (where, old), (_, new) = before, measure()
+        _, new = _metrics(scorer, source)
         names = [name for name in old if name.endswith(("auc", "logloss"))] or list(old)
         return [
             f"{name} {old[name]:.6f} -> {new[name]:.6f} ({new[name] - old[name]:+.6f}) on {where}" for name in names

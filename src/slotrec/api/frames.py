@@ -1,12 +1,16 @@
-"""Tables in memory, of any library, as Arrow's."""
+"""Tables in memory, of any library, as Arrow's or as temporary files."""
 
+import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from slotrec.core import DataError
+from slotrec.core import DataError, SlotrecError
+from slotrec.data.sheet import BLOCK_ROWS
 
 
 def to_arrow(data: Any) -> Any:
@@ -25,6 +29,26 @@ def to_arrow(data: Any) -> Any:
         kinds = "a pandas, Polars or Arrow table, a dict of columns, a list of dicts, or a path"
         raise TypeError(f"the data is {kinds}, and not a {type(data).__name__}.")
     return data.to_arrow() if hasattr(data, "to_arrow") else pa.table(data)
+
+
+def store_table(data: Any, path: Path) -> str:
+    """Where its rows can be read: at `path`, unless it is a path itself."""
+    import pyarrow.parquet
+
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    pyarrow.parquet.write_table(to_arrow(data), path, row_group_size=BLOCK_ROWS)
+    return str(path)
+
+
+@contextmanager
+def without_folder(folder: str | Path) -> Iterator[None]:
+    """Errors name a temporary file as if it lay nowhere."""
+    try:
+        yield
+    except SlotrecError as error:
+        error.args = (str(error).replace(f"{folder}{os.sep}", ""),)
+        raise
 
 
 def _array(values: Iterable[Any]) -> Any:

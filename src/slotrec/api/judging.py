@@ -1,6 +1,5 @@
 """Finding the labelled rows to judge a trained model on."""
 
-import glob
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -11,13 +10,14 @@ from pathlib import Path
 from slotrec import api
 from slotrec.api.jobs import open_feeds
 from slotrec.api.models import model_chooser, stored_model
-from slotrec.api.predictor import chosen_checkpoint, is_exported
+from slotrec.api.opening import chosen_checkpoint, is_exported
 from slotrec.checkpoint import Checkpoint
 from slotrec.config import Job, Runner, load_job, native_tree
 from slotrec.core import ConfigError, DataError
 from slotrec.core.remote import as_path, is_url
 from slotrec.core.wording import printable
 from slotrec.data import Holdout, Source
+from slotrec.data.files import matches
 from slotrec.data.sheet import BLOCK_ROWS
 from slotrec.training.datasets import open_source
 from slotrec.training.prediction import NetworkScorer
@@ -42,7 +42,8 @@ def judged_rows(job: Job, scorer: NetworkScorer, data: str | None, runs_code: bo
         try:
             source = open_source(job, feeds[name], scorer.blueprint, scorer.network.model, holdout)
         except DataError as error:
-            raise DataError(f"{error}{'' if data else chr(10) + 'Name other labelled rows with --data.'}") from None
+            advice = "" if data else "\nName other labelled rows with --data."
+            raise DataError(f"{error}{advice}") from None
         source.name, source.batch_size = data or source.name, BLOCK_ROWS // 2
         yield source
 
@@ -52,7 +53,7 @@ def job_and_scorer(run: str, model: Path | None) -> tuple[Callable[[], Job], Net
     if is_config(run):
         runner = _trainer(job := api.load(run))
         phases, folder = job.phases_of(runner), as_path(runner.save_checkpoint_path or "")
-        checkpoint = chosen_checkpoint(str(folder / phases[-1].name if phases[1:] else folder))
+        checkpoint = chosen_checkpoint(str(folder / phases[-1].name if len(phases) > 1 else folder))
         choice = stored_model(checkpoint, model) if model else model_chooser(job)(phases[-1])
         return lambda: job, NetworkScorer.of(checkpoint, choice)
     if is_exported(run):
@@ -78,13 +79,9 @@ def _stored_job(checkpoint: Checkpoint) -> Job:
     for dataset in tree["dataset"]:
         written = [paths] if isinstance(paths := dataset["data_path"], str) else paths
         moved = ([os.path.join(folder, path) for folder in folders if not is_url(path)] for path in written)  # noqa: PTH118
-        dataset["data_path"] = [next(filter(_matches, own), path) for path, own in zip(written, moved, strict=True)]
+        dataset["data_path"] = [next(filter(matches, own), path) for path, own in zip(written, moved, strict=True)]
     job = load_job({**tree, "workspace": "."})
     return replace(job, places=replace(job.places, source=f"the config of {printable(str(checkpoint.path))}"))
-
-
-def _matches(pattern: str) -> bool:
-    return os.path.exists(pattern) or bool(glob.glob(pattern, recursive=True))  # noqa: PTH110, PTH207
 
 
 def _judged_on(job: Job, data: str | None) -> tuple[str, Holdout | None]:

@@ -43,7 +43,8 @@ def model_chooser(job: Job) -> Callable[[Phase], ModelChoice]:
 def _choose(job: Job, phase: Phase) -> ModelChoice:
     key, name = ("phase", phase.name, "model"), phase.model.strip().lower()
     if built_in := built_in_name(name):
-        idle = ("sparse_feature_dim",) * (built_in == "logistic_regression")  # so that it can stand in for any other
+        # With a width that it does not read, logistic_regression can stand in for any other.
+        idle = ("sparse_feature_dim",) if built_in == "logistic_regression" else ()
         return ModelChoice(built_in, BUILT_IN[built_in], idle=idle)
     if not name.endswith(".py"):
         problem = f"{quote(phase.model)} is neither a built-in model nor a .py file."
@@ -53,17 +54,12 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
     if path and not is_paddle_code(path):
         return _own(path)
     place = job.places.of(*key)
-    if choice := stock_model(path or written, given := job.config.hyper_parameters.model_extra or {}):
+    if choice := stock_model(path or written, job.config.hyper_parameters.model_extra or {}):
         if changed := changed_file(path or written, choice.name):
-            keys = [f"phase.{name}.model={choice.name}" for name in job.config.phase]
-            own = {field.name for field in fields(choice.model.Config)} - set(given)
-            keys += [f"hyper_parameters.{k}={json.dumps(v)}" for k, v in choice.defaults.items() if k in own]
-            keys += [f"hyper_parameters.loss_reduction={choice.loss_reduction}"]
-            options = printable(shlex.join(part for each in keys for part in ("-o", each)))
             raise job.places.error(
                 key,
                 f"{printable(str(changed))} differs from PaddleRec's own {choice.name}, and slotrec cannot run Paddle "
-                f"code.\nTo use the built-in model without your changes, add: {options}\n"
+                f"code.\nTo use the built-in model without your changes, add: {_options_for(job, choice)}\n"
                 "To keep your changes, port the file as docs/migrating.md shows.",
             )
         notice = "%s: %s is PaddleRec's %s: using the built-in model of that name."
@@ -81,6 +77,15 @@ def _choose(job: Job, phase: Phase) -> ModelChoice:
         )
     problem = "is Paddle code, which slotrec cannot run" if path else "does not exist"
     raise job.places.error(key, f"the model file {printable(str((path or written).absolute()))} {problem}.\n{advice}")
+
+
+def _options_for(job: Job, choice: ModelChoice) -> str:
+    """The overrides with which the built-in name means what the path of PaddleRec's model does."""
+    keys = [f"phase.{name}.model={choice.name}" for name in job.config.phase]
+    unset = {field.name for field in fields(choice.model.Config)} - set(job.config.hyper_parameters.model_extra or {})
+    keys += [f"hyper_parameters.{key}={json.dumps(value)}" for key, value in choice.defaults.items() if key in unset]
+    keys += [f"hyper_parameters.loss_reduction={choice.loss_reduction}"]
+    return printable(shlex.join(part for key in keys for part in ("-o", key)))
 
 
 def stored_model(checkpoint: Checkpoint, file: str | os.PathLike[str] | None) -> ModelChoice:

@@ -31,15 +31,14 @@ def write_predictions(parts: Iterable[Predicted], keep: Sequence[str], names: Se
             rows += len(part.values)
             yield pa.table([*part.kept.values(), *part.values.T], [*keep, *names])
         if not rows:
-            yield pa.table(
-                [pa.array([], kind) for kind in [pa.string()] * len(keep) + [pa.float32()] * len(names)],
-                [*keep, *names],
-            )
+            kinds = [pa.string()] * len(keep) + [pa.float32()] * len(names)
+            yield pa.table([pa.array([], kind) for kind in kinds], [*keep, *names])
 
     suffix = out.suffix.lower() if out else ""
-    pieces = (
-        _as_parquet(tables()) if suffix in (".parquet", ".pq") else _as_csv(tables(), "\t" if suffix == ".tsv" else ",")
-    )
+    if suffix in (".parquet", ".pq"):
+        pieces = _as_parquet(tables())
+    else:
+        pieces = _as_csv(tables(), "\t" if suffix == ".tsv" else ",")
     if out is None:
         sys.stdout.buffer.writelines(pieces)
         sys.stdout.buffer.flush()

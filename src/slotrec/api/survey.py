@@ -81,7 +81,8 @@ def _headline(name: str, rows: int, files: int, skipped: int, batches: int) -> s
 
 def _share(part: int, whole: int) -> str:
     """Rounds to 0% or 100% only if it is."""
-    return f"{min(max(part / whole, 0.001), 0.999) if 0 < part < whole else part / whole:.1%}"
+    share = part / whole
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
 
 
 def _show_rows(batch: Batch) -> Iterator[str]:

@@ -6,21 +6,21 @@ from typing import Annotated
 
 import typer
 
-from slotrec.cli import bundles, records, tables
+from slotrec.cli import bundles, init, jobs, predictions, records, report
+from slotrec.cli.jobs import Backend
 from slotrec.cli.master import master
-from slotrec.cli.options import Config, Overrides
-from slotrec.cli.output import Summary, start_logging
+from slotrec.cli.options import Overrides
+from slotrec.cli.output import start_logging
 from slotrec.core import SlotrecError
 from slotrec.core.version import __version__
-from slotrec.core.wording import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(records.app, name="records")
-for command in (tables.init, tables.predict, tables.recommend, tables.report, bundles.export, bundles.serve, master):
+for command in (
+    init.init, jobs.run, jobs.check, predictions.predict, predictions.recommend, report.report, bundles.export,
+    bundles.serve, master,
+):  # fmt: skip
     app.command()(command)
-
-Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]
-SummaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pass's figures as JSON.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -42,10 +42,14 @@ def slotrec(
     """Train and evaluate recommendation and click-through models from one YAML file."""
     if context.invoked_subcommand and (model or backend or overrides):
         raise typer.BadParameter("-m takes the place of a command, and a command's options follow it.")
-    if not context.invoked_subcommand:
-        if model is None:
-            raise typer.BadParameter("give a command, or -m CONFIG.")
-        _submit(model, overrides, backend, False) if backend else _run(model, overrides, False, None, as_paddlerec=True)
+    if context.invoked_subcommand:
+        return
+    if model is None:
+        raise typer.BadParameter("give a command, or -m CONFIG.")
+    if backend:
+        jobs.submit(model, overrides, backend)
+    else:
+        jobs.run_here(model, overrides, as_paddlerec=True)
 
 
 @app.command()
@@ -54,73 +58,6 @@ def demo(folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path
     from slotrec.cli.demo import run_demo
 
     run_demo(folder)
-
-
-@app.command()
-def run(
-    config: Config,
-    overrides: Overrides = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last complete checkpoint.")] = False,
-    summary: SummaryFile = None,
-    backend: Backend = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="With -b, only print the manifest.")] = False,
-) -> None:
-    """Run the runners that the config's mode names."""
-    if dry_run and not backend:
-        raise typer.BadParameter("--dry-run goes with -b. To check a job without running it, use slotrec check.")
-    if backend and summary:
-        raise typer.BadParameter("--summary cannot go with -b: the job runs elsewhere, and prints its passes there.")
-    _submit(config, overrides, backend, dry_run) if backend else _run(config, overrides, resume, summary, False)
-
-
-def _submit(config: Path, overrides: list[str] | None, backend_file: Path, dry_run: bool) -> None:
-    from slotrec import api
-    from slotrec.cluster import kubernetes
-    from slotrec.cluster.backend import load_backend
-
-    backend = load_backend(backend_file)
-    text = kubernetes.as_yaml(kubernetes.manifests(api.load(config, overrides), overrides or [], backend))
-    print(text if dry_run else kubernetes.submit(text, backend), end="")
-
-
-def _run(config: Path, overrides: list[str] | None, resume: bool, summary: Path | None, as_paddlerec: bool) -> None:
-    from slotrec import api
-    from slotrec.paddlerec.lines import is_paddlerec_job
-
-    with Summary(summary) as record:
-        job = api.load(config, overrides)
-        record.as_paddlerec = as_paddlerec or is_paddlerec_job(job)
-        start_logging(record.as_paddlerec)
-
-        from slotrec.api.jobs import run_job
-
-        run_job(job, resume, record)
-    if not record.as_paddlerec:
-        tables.tell_next(job)
-
-
-@app.command()
-def check(
-    config: Config,
-    overrides: Overrides = None,
-    resolved: Annotated[bool, typer.Option("--resolved", help="Print it as a native config instead.")] = False,
-) -> None:
-    """Check the config and read all its data; show the first rows and each slot's coverage."""
-    from slotrec import api
-
-    job = api.load(config, overrides)
-    if resolved:
-        import yaml
-
-        from slotrec.config import native_tree
-
-        print(yaml.safe_dump(native_tree(job.tree), sort_keys=False, width=120), end="")
-        return
-
-    from slotrec.api.jobs import check_job
-
-    for line in check_job(job):
-        print(printable(line), flush=True)
 
 
 @app.command()

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from slotrec.cli.options import ModelFile
 from slotrec.cli.output import start_logging
-from slotrec.cli.tables import ModelFile
 from slotrec.core import ConfigError
 from slotrec.core.wording import printable
 
@@ -52,7 +52,7 @@ def serve(
     token = _token(token_file)
     if token and no_auth:
         raise ConfigError(f"--no-auth goes with no token. Leave it out, or leave out --token-file and {TOKEN}.")
-    from slotrec.api.predictor import newest_bundle
+    from slotrec.api.opening import newest_bundle
     from slotrec.server import launch
 
     newest_bundle(folder)

@@ -11,13 +11,22 @@ from slotrec.models.catalog import BUILT_IN
 
 
 def print_models(wanted: str | None) -> None:
-    if not (chosen := NAMES if wanted is None else FAMILIES.get(wanted.lower()) or {built_in_name(wanted)} - {None}):
-        problem = f"{quote(wanted)} is neither a built-in model nor a family."
-        raise ConfigError(f"{problem}\n{suggest(str(wanted), [*FAMILIES, *NAMES])}")
+    chosen = NAMES if wanted is None else _named(wanted)
     for family, names in FAMILIES.items():
-        for number, name in enumerate(name for name in names if name in chosen):
+        if shown := [name for name in names if name in chosen]:
+            print(family)
+        for name in shown:
             model = BUILT_IN[name]
-            print(*[f"{family}\n"] * (not number), f"  {name}: {(model.__doc__ or '').splitlines()[0]}", sep="")
+            print(f"  {name}: {(model.__doc__ or '').splitlines()[0]}")
             if wanted:
                 options = (f"{k}={json.dumps(v, separators=(',', ':'))}" for k, v in asdict(model.Config()).items())
                 print(textwrap.fill("  ".join(options), 100, initial_indent="    ", subsequent_indent="    "))
+
+
+def _named(wanted: str) -> tuple[str, ...]:
+    if family := FAMILIES.get(wanted.lower()):
+        return family
+    if name := built_in_name(wanted):
+        return (name,)
+    problem = f"{quote(wanted)} is neither a built-in model nor a family."
+    raise ConfigError(f"{problem}\n{suggest(wanted, [*FAMILIES, *NAMES])}")

@@ -5,8 +5,22 @@ from typing import Annotated
 
 import typer
 
+from slotrec.core import ConfigError
+from slotrec.core.wording import printable
+
 Config = Annotated[Path, typer.Argument(metavar="CONFIG", help="The job's YAML file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("-o", "--override", metavar="KEY=VALUE", help="Set a dotted key, as in runner.train.epochs=3."),
 ]
+Data = Annotated[str, typer.Argument(metavar="DATA", help="A file, a folder or a glob.")]
+ModelFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Its Python file, if the model is your own.")]
+
+
+def spare_data(out: Path, *inputs: str | None) -> None:
+    """Refuse to write over them."""
+    from slotrec.data import list_files
+
+    files = list_files([each for each in inputs if each], "DATA") if out.is_file() else []
+    if any(isinstance(file.path, Path) and out.samefile(file.path) for file in files):
+        raise ConfigError(f"--out {printable(str(out))} is one of the data files. Write elsewhere.")

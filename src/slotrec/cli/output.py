@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
@@ -33,20 +34,23 @@ def start_logging(as_paddlerec: bool = False) -> None:
     log.setLevel(logging.INFO)
 
 
+def shell_word(path: object) -> str:
+    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
+
+
 def print_pass(result: Pass) -> None:
-    title = f"{pass_title(result.runner, result.phase, result.dataset)} "
-    title += (
-        f"period {result.period}{'' if result.training else ' before training'}"
-        if result.period
-        else f"epoch {result.epoch}"
-    )
-    title += f" ({result.checkpoint})" if result.checkpoint else ""
+    title = pass_title(result.runner, result.phase, result.dataset)
+    if not result.period:
+        title += f" epoch {result.epoch}"
+    else:
+        title += f" period {result.period}" if result.training else f" period {result.period} before training"
+    if result.checkpoint:
+        title += f" ({result.checkpoint})"
     metrics = " ".join(f"{name}={'undefined' if v is None else f'{v:.4f}'}" for name, v in result.metrics.items())
-    skipped = f", {result.skipped_rows:,} skipped," if result.skipped_rows else ""
-    skipped += f", {result.repeated_rows:,} repeated," if result.repeated_rows else ""
+    others = [f"{n:,} {how}" for how, n in (("skipped", result.skipped_rows), ("repeated", result.repeated_rows)) if n]
+    rows = count(result.rows, "row") + (f", {', '.join(others)}," if others else "")
     speed = f"{result.rows / max(result.seconds, 1e-9):,.0f} rows/s"
-    work = f"{count(result.rows, 'row')}{skipped.replace(',,', ',')} in {result.seconds:.1f} s, {speed}"
-    print(printable(f"{title}: {metrics} [{work}]"), flush=True)
+    print(printable(f"{title}: {metrics} [{rows} in {result.seconds:.1f} s, {speed}]"), flush=True)
 
 
 class Summary:

@@ -72,9 +72,10 @@ def inspect(
     print(f"{name_of(file)}: {count(total, 'record')} in {count(len(found), 'chunk')}, {count(size, 'byte')}")
     for (dialect, name), number in Counter((c.dialect, c.compressor.name) for c in found).items():
         print(f"{dialect.title()} dialect, {name}: {count(number, 'chunk')}")
-    for chunk in found if chunks else ():
-        sizes = f"{count(chunk.num_records, 'record')}, {count(chunk.payload_size, 'byte')}"
-        print(f"chunk {chunk.number} at offset {chunk.offset}: {sizes}, {chunk.compressor.name}")
+    if chunks:
+        for chunk in found:
+            sizes = f"{count(chunk.num_records, 'record')}, {count(chunk.payload_size, 'byte')}"
+            print(f"chunk {chunk.number} at offset {chunk.offset}: {sizes}, {chunk.compressor.name}")
     with closing(payloads(file)) as stream:
         shown = (_show(payload, number) for payload in stream for number in range(len(payload)))
         for line in (line for lines in islice(shown, records) for line in lines):
@@ -142,8 +143,9 @@ def _verify(path: Path) -> bool:
             except recordio.RecordIOError as error:
                 print(error.headline, flush=True)
                 faults += 1
-    held = f"{count(records, 'record')}{f' of {kind}' if kind else ''} in {count(sound, 'chunk')}"
-    print(f"{name_of(path)}: {f'{faults:,} damaged; sound are' if faults else 'ok,'} {held}", flush=True)
+    held = count(records, "record") + (f" of {kind}" if kind else "")
+    verdict = f"{faults:,} damaged; sound are" if faults else "ok,"
+    print(f"{name_of(path)}: {verdict} {held} in {count(sound, 'chunk')}", flush=True)
     return not faults
 
 
@@ -151,9 +153,10 @@ def _check_records(payload: Payload, kind: str | None) -> None:
     if kind == "tensors" and not stacked(payload):
         for number in range(len(payload)):
             stored_record(payload, number)
-    for number in range(len(payload)) if kind == "pickles" else ():
-        if bytes(payload.record(number)[-1:]) != pickle.STOP:
-            raise payload.error(number, "is not a pickle, as the first record is", "Write it again.")
+    elif kind == "pickles":
+        for number in range(len(payload)):
+            if bytes(payload.record(number)[-1:]) != pickle.STOP:
+                raise payload.error(number, "is not a pickle, as the first record is", "Write it again.")
 
 
 @app.command()

@@ -61,7 +61,7 @@ def list_files(
             if isinstance(remote := as_path(pattern), RemotePath):
                 files |= {str(file.path): file for file in _remote_files(remote, where, may_be_empty)}
                 continue
-            roots = _matches(pattern) or (_matches(str(beside / pattern)) if beside else [])
+            roots = matches(pattern) or (matches(str(beside / pattern)) if beside else [])
             if not roots:
                 raise DataError(
                     f"{where}: nothing exists at data_path {printable(str(Path(pattern).absolute()))}\n"
@@ -79,10 +79,8 @@ def list_files(
 def _remote_files(pattern: RemotePath, where: str, may_be_empty: bool) -> list[DataFile]:
     below = (path for root in pattern.matches() for path in (root.visible() if root.is_dir() else [root]))
     below = (path for path in below if not _BOOKKEEPING.fullmatch(path.name))
-    if (
-        not (found := sorted({path for path in below if path.size is not None or path.is_file()}, key=str))
-        and not may_be_empty
-    ):
+    found = sorted({path for path in below if path.size is not None or path.is_file()}, key=str)
+    if not found and not may_be_empty:
         raise DataError(
             f"{where}: there is no file at data_path {printable(str(pattern))}\nName a file, a folder or a glob."
         )
@@ -90,7 +88,7 @@ def _remote_files(pattern: RemotePath, where: str, may_be_empty: bool) -> list[D
         return list(pool.map(_describe, found))
 
 
-def _matches(pattern: str) -> list[str]:
+def matches(pattern: str) -> list[str]:
     return [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
 
 

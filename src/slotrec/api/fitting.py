@@ -1,0 +1,57 @@
+"""`slotrec.fit`."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slotrec import api
+from slotrec.api.frames import store_table, without_folder
+from slotrec.api.predictor import Predictor
+from slotrec.config import Overrides
+from slotrec.drafting import Wishes, draft
+
+
+def fit(
+    data: Any, label: str | int | Sequence[str], *, test: Any = None, model: str | None = None,
+    positive: object = None, threshold: float | None = None, overrides: Overrides | None = None,
+) -> Predictor:  # fmt: skip
+    """Train on a table or a file with the config that `slotrec init` would write, in a temporary folder.
+
+    overrides: as for `run`. The datasets, phases and runners are named "train" and "test".
+    """
+    labels, folder = _labels(label), Path(tempfile.mkdtemp(prefix="slotrec-fit-"))
+    config, train_file, test_file = folder / "job.yaml", folder / "the table", folder / "the test table"
+    try:
+        wishes = Wishes(
+            data=store_table(data, train_file),
+            test=None if test is None else store_table(test, test_file),
+            labels=labels,
+            model=model,
+            positive=None if positive is None else str(positive),
+            threshold=threshold,
+        )
+        with without_folder(folder):
+            config.write_text(draft(wishes, folder), encoding="utf-8")
+            job = api.load(config, overrides)
+            passes = api.run_loaded(job)
+        own_model = model if model and model.endswith(".py") else None
+        predictor = Predictor(job.config.runner["train"].save_checkpoint_path or "", own_model)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    for file in (train_file, test_file):
+        file.unlink(missing_ok=True)
+    predictor.passes = passes
+    weakref.finalize(predictor, shutil.rmtree, folder, ignore_errors=True)
+    return predictor
+
+
+def _labels(label: object) -> list[str]:
+    if isinstance(label, str | int):
+        return [str(label)]
+    if isinstance(label, list | tuple) and all(isinstance(name, str) for name in label):
+        return list(map(str, label))
+    raise TypeError("label is a column's name or number, or a list of names. Put the labels into the table.")

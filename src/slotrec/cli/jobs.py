@@ -1,0 +1,115 @@
+"""`slotrec run` and `check`."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from slotrec.cli.options import Config, Overrides
+from slotrec.cli.output import Summary, shell_word, start_logging
+from slotrec.core.wording import printable
+
+if TYPE_CHECKING:
+    from slotrec.config import Job
+
+log = logging.getLogger("slotrec")
+
+Backend = Annotated[Path | None, typer.Option("-b", "--backend", metavar="FILE", help="Submit it to Kubernetes.")]
+SummaryFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each pass's figures as JSON.")]
+
+
+def run(
+    config: Config,
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last complete checkpoint.")] = False,
+    summary: SummaryFile = None,
+    backend: Backend = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="With -b, only print the manifest.")] = False,
+) -> None:
+    """Run the runners that the config's mode names."""
+    if dry_run and not backend:
+        raise typer.BadParameter("--dry-run goes with -b. To check a job without running it, use slotrec check.")
+    if backend and summary:
+        raise typer.BadParameter("--summary cannot go with -b: the job runs elsewhere, and prints its passes there.")
+    if backend:
+        submit(config, overrides, backend, dry_run)
+    else:
+        run_here(config, overrides, resume, summary)
+
+
+def submit(config: Path, overrides: list[str] | None, backend_file: Path, dry_run: bool = False) -> None:
+    from slotrec import api
+    from slotrec.cluster import kubernetes
+    from slotrec.cluster.backend import load_backend
+
+    backend = load_backend(backend_file)
+    text = kubernetes.as_yaml(kubernetes.manifests(api.load(config, overrides), overrides or [], backend))
+    print(text if dry_run else kubernetes.submit(text, backend), end="")
+
+
+def run_here(
+    config: Path,
+    overrides: list[str] | None,
+    resume: bool = False,
+    summary: Path | None = None,
+    as_paddlerec: bool = False,
+) -> None:
+    from slotrec import api
+    from slotrec.paddlerec.lines import is_paddlerec_job
+
+    with Summary(summary) as record:
+        job = api.load(config, overrides)
+        record.as_paddlerec = as_paddlerec or is_paddlerec_job(job)
+        start_logging(record.as_paddlerec)
+
+        from slotrec.api.jobs import run_job
+
+        run_job(job, resume, record)
+    if not record.as_paddlerec:
+        _tell_next(job)
+
+
+def _tell_next(job: "Job") -> None:
+    """After a run that saved a model which can predict by itself."""
+    for runner in reversed(job.runners):
+        phase, *others = job.phases_of(runner)
+        dataset = job.config.dataset[phase.dataset_name]
+        if (
+            not (runner.trains and runner.save_checkpoint_path)
+            or others
+            or dataset.data_converter
+            or dataset.pipe_command
+        ):
+            continue
+        model = f" --model {shell_word(phase.model)}" if phase.model.endswith(".py") else ""
+        folder = shell_word(runner.save_checkpoint_path.removeprefix("./"))
+        keys = dataset.interactions or dataset.sessions
+        labelled = keys and (keys.negatives or getattr(keys, "threshold", None) is not None)
+        verb = "recommend" if dataset.log and not (labelled or model) else "predict"
+        advice = f"Next: slotrec {verb} {folder} NEW_DATA{model}, or slotrec report {shell_word(job.file)}"
+        log.info("%s", printable(advice))
+        return
+
+
+def check(
+    config: Config,
+    overrides: Overrides = None,
+    resolved: Annotated[bool, typer.Option("--resolved", help="Print it as a native config instead.")] = False,
+) -> None:
+    """Check the config and read all its data; show the first rows and each slot's coverage."""
+    from slotrec import api
+
+    job = api.load(config, overrides)
+    if resolved:
+        import yaml
+
+        from slotrec.config import native_tree
+
+        print(yaml.safe_dump(native_tree(job.tree), sort_keys=False, width=120), end="")
+        return
+
+    from slotrec.api.jobs import check_job
+
+    for line in check_job(job):
+        print(printable(line), flush=True)
