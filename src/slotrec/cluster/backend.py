@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from slotrec.config.document import Key, Places, parse, read_text
+from slotrec.config.document import Places, leaves, parse, read_text
 from slotrec.config.section import Count, Processes, Section
 from slotrec.config.validation import build_options, report_unknown
 from slotrec.core.wording import printable, quote
@@ -54,15 +54,15 @@ def load_backend(path: Path) -> Backend:
     tree, places = parse(read_text(path), printable(str(path)))
     if not isinstance(tree, dict):
         raise places.error((), 'a backend file is a map of keys, with "backend: kubernetes" among them.')
-    leaves = {"_".join(map(str, key)).lower(): (key, value) for key, value in _leaves(tree, ()) if value is not None}
-    key, kind = leaves.pop("backend", ((), None))
+    given = {"_".join(map(str, key)).lower(): (key, value) for key, value in leaves(tree).items() if value is not None}
+    key, kind = given.pop("backend", ((), None))
     if str(kind).strip().lower() == "paddlecloud":
         problem = "PaddleCloud is Baidu's own service, to which slotrec cannot submit."
         raise places.error(key, f"{problem}\nUse backend: kubernetes, or leave out -b and join a Ray cluster.")
     if str(kind).strip().lower() != "kubernetes":
         raise places.error(key, f"the backend is {quote(kind) if kind else 'not named'}. Write backend: kubernetes.")
     values, own = {}, Places(printable(str(path)))
-    for joined, (key, value) in leaves.items():
+    for joined, (key, value) in given.items():
         if (name := joined.removeprefix("engine_").removeprefix("submit_")) in Backend.model_fields:
             if name in values:
                 raise places.error(key, f"{name} is set at {own.of(name)} too. Remove one.")
@@ -72,9 +72,3 @@ def load_backend(path: Path) -> Backend:
     if values.get("log_level"):
         log.warning("%s: log_level is Paddle's, and has no effect.", own.of("log_level"))
     return build_options(Backend, values, own, ())
-
-
-def _leaves(node: Any, key: Key) -> list[tuple[Key, Any]]:
-    if not isinstance(node, dict):
-        return [(key, node)]
-    return [leaf for name, child in node.items() for leaf in _leaves(child, (*key, name))]

@@ -84,7 +84,7 @@ class ClusterEngine(Engine):
     def describe(self, compute: Compute) -> str:
         runner = self._runner
         servers = "" if runner.strategy == "collective" else f" and {count(runner.server_num, 'server')}"
-        pslib = " with pslib's tables" * (runner.fleet_mode == "pslib")
+        pslib = " with pslib's tables" if runner.fleet_mode == "pslib" else ""
         return f"{count(self.workers, 'worker')} ({super().describe(compute)}){servers}, {runner.strategy}{pslib}"
 
     def network(self, job: Job, task: Task, compute: Compute) -> Network:

@@ -148,7 +148,10 @@ def _settings(values: Mapping[str, str | None], loopback: bool) -> Iterator[None
 
     def apply(chosen: Mapping[str, str | None]) -> None:
         for name, value in chosen.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
         from ray._private import ray_constants
         from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]

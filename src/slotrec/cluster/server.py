@@ -87,7 +87,10 @@ class TableServer:
     def pull(self, peer: str, keys: list[Keyed], create: bool, dense: bool) -> tuple[list[Floats], Floats | None]:
         """Weights. To `create` is to train; the keys' values are then their counts, where a table is bounded."""
         if create and any(ledger is not None for ledger in self._ledgers):
-            self._barrier.meet(peer, keys, self._admit) if self._terms.lock_step else self._admit([keys])
+            if self._terms.lock_step:
+                self._barrier.meet(peer, keys, self._admit)
+            else:
+                self._admit([keys])
         with self._lock:
             found = []
             for table, ledger, (ids, spaces, _) in zip(self._tables, self._ledgers, keys, strict=True):

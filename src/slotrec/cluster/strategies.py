@@ -129,7 +129,8 @@ class Remote(Exchange):
         return [server.submit("push", own) for server, own in zip(self.servers, shares, strict=True)]
 
     def wait(self, pushes: Sequence[Future[bool]]) -> None:
-        self.paused |= next(iter([push.result() for push in pushes]))
+        answers = [push.result() for push in pushes]
+        self.paused |= answers[0]
 
     def _request(self, prepared: Prepared) -> None:
         (routes, keys), dense = by_server(self.keys_of(prepared), len(self.servers)), self.wants_dense()

@@ -64,7 +64,7 @@ class Supervision:
             self._check_rows()
         size, seconds = (now - then for now, then in zip(crew.traffic(), before, strict=True))
         figures = {
-            "workers": runner.worker_num, "servers": len(crew.servers) * (runner.strategy != "collective"),
+            "workers": runner.worker_num, "servers": 0 if runner.strategy == "collective" else len(crew.servers),
             "restarts": restarts,
             "failed_tasks": state.given_up, "steps": self._steps, "bytes": size + self._reduced_bytes,
             "server_seconds": seconds,
@@ -97,10 +97,8 @@ class Supervision:
             plan.network.updates = ends[0][1]
             state.repeated_rows += ends[0][2] - (state.scores.rows - rows)
         for outcome in outcomes:
-            self._reduced_bytes, self._steps = (
-                self._reduced_bytes + outcome.reduced_bytes,
-                self._steps + outcome.batches,
-            )
+            self._reduced_bytes += outcome.reduced_bytes
+            self._steps += outcome.batches
             for part, seconds in outcome.time.items():
                 state.time[part] += seconds / len(outcomes)
         state.seconds += time.perf_counter() - started
@@ -116,7 +114,8 @@ class Supervision:
             lock_step=tuple(member.name for member in crew.workers) if plan.training and runner.lock_step else (),
         )  # fmt: skip
         dense, frozen = network.dense.values.numpy(), network.dense.frozen
-        spans = dense_spans(dense.shape[1] * (plan.training and runner.strategy != "collective"), len(crew.servers))
+        on_servers = dense.shape[1] if plan.training and runner.strategy != "collective" else 0
+        spans = dense_spans(on_servers, len(crew.servers))
         begun = [
             server.submit("begin", terms, dense[:, span], None if frozen is None else frozen[span].numpy())
             for server, span in zip(crew.servers, spans, strict=True)
@@ -175,7 +174,7 @@ class Supervision:
             with suppress(LostError):
                 if error.member in self._crew.workers:
                     held = self._crew.master.call("drop", error.member.name, str(error))
-            raise LostError(f"{error}{''.join(f', at {self._describe(number)}' for number in held[:1])}") from None
+            raise LostError(f"{error}, at {self._describe(held[0])}" if held else str(error)) from None
 
     def _take(self, report: Report) -> None:
         state = self._state
@@ -237,7 +236,9 @@ class _Gauge:
 
 def _average_buffers(model: torch.nn.Module, outcomes: Sequence[Outcome]) -> None:
     """Such as batch norm's statistics, by each worker's rows. Counters are the first worker's."""
-    for name in outcomes[0].buffers if outcomes else ():
+    if not outcomes:
+        return
+    for name in outcomes[0].buffers:
         first, *_ = own = [outcome.buffers[name] for outcome in outcomes]
         if first.dtype.kind == "f" and not all(np.array_equal(first, other) for other in own):
             first = np.average(own, axis=0, weights=[outcome.rows for outcome in outcomes])

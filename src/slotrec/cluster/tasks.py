@@ -114,7 +114,10 @@ class TaskQueue:
     def lose(self, worker: str, reason: str) -> None:
         """The task that it took first fails. The others it had only read ahead."""
         for number, lease in enumerate(self.leases_of(worker)):
-            self.release(lease) if number else self.fail(lease, reason)
+            if number:
+                self.release(lease)
+            else:
+                self.fail(lease, reason)
 
     def on_trial(self, worker: str) -> bool:
         """Whether it holds a task that has failed before. With a second one, it would be unclear which is to blame."""

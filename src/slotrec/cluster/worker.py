@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 
 import torch
@@ -164,13 +165,8 @@ class _Work:
     def __init__(
         self, stretch: Stretch, rank: int, leases: Leases, exchange: Remote, outcome: Outcome, interval: int | None
     ) -> None:
-        self._stretch, self._rank, self._leases, self._exchange, self._outcome = (
-            stretch,
-            rank,
-            leases,
-            exchange,
-            outcome,
-        )
+        self._stretch, self._rank, self._leases = stretch, rank, leases
+        self._exchange, self._outcome = exchange, outcome
         self._held: dict[int, Lease] = {}
         self._result: Result | None = None
         self._new_scores = partial(Scores, exchange.network.model, stretch.data.layout.scoring, stretch.terms.training)
@@ -181,7 +177,7 @@ class _Work:
         """In lock step they are dealt by their numbers, so that each update is of the same rows in every run."""
         lots, workers = self._stretch.lots, len(self._stretch.terms.lock_step)
         dealt = (task for task, lot in lots.items() if lot.number % workers == self._rank)
-        for only in dealt if workers else iter(lambda: None, 0):
+        for only in dealt if workers else repeat(None):
             if not isinstance(lease := self._leases.take(0, only).granted, Lease):
                 return
             self._held[lots[lease.task].number] = lease
@@ -195,11 +191,9 @@ class _Work:
             result.lines.append((place.lot.batches, dump_line(loss, outputs, batch)))
         outcome, rows = self._outcome, len(batch)
         self._meter.advance(outcome.batches, rows, loss, 0, None)
-        outcome.batches, outcome.rows, outcome.loss = (
-            outcome.batches + 1,
-            outcome.rows + rows,
-            outcome.loss + loss * rows,
-        )
+        outcome.batches += 1
+        outcome.rows += rows
+        outcome.loss += loss * rows
 
     def ended(self, place: Place) -> None:
         self._exchange.settle()

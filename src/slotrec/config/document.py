@@ -53,6 +53,13 @@ def dotted(key: Key) -> str:
     return quote(".".join(map(str, key)))
 
 
+def leaves(node: Any, key: Key = ()) -> dict[Key, Any]:
+    """All below `node`, which stands at `key`, that is not a map."""
+    if not isinstance(node, dict):
+        return {key: node}
+    return {path: leaf for name, child in node.items() for path, leaf in leaves(child, (*key, name)).items()}
+
+
 def read_text(path: Path) -> str:
     name = printable(str(path))
     try:
@@ -74,7 +81,7 @@ def parse(text: str, source: str, key: Key = (), *, numbered: bool = True) -> tu
     reader = _Reader(Places(source), numbered)
     text = _soften_tabs(text)
     if odd := _ODD_SPACE.search(text):
-        line = f":{text.count(chr(10), 0, odd.end()) + 1}" if numbered else ""
+        line = f":{_line_of(text, odd.end())}" if numbered else ""
         raise ConfigError(f"{source}{line}: {quote(odd[1])} is a space that YAML takes for a letter. Type a plain one.")
     try:
         reader.check_depth(text)
@@ -94,8 +101,12 @@ def parse(text: str, source: str, key: Key = (), *, numbered: bool = True) -> tu
         problem = printable(f"this is not valid YAML:{began} {error.problem}.")
         raise ConfigError(f"{reader.place(mark)}: {problem}\n  {printable(line[:160])}\n{hint}") from None
     except yaml.reader.ReaderError as error:
-        place = f"{source}:{text.count(chr(10), 0, error.position) + 1}"
+        place = f"{source}:{_line_of(text, error.position)}"
         raise ConfigError(f"{place}: the text holds a control character. Save the file as plain UTF-8.") from None
+
+
+def _line_of(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _soften_tabs(text: str) -> str:

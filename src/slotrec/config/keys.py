@@ -134,9 +134,11 @@ def _sections(tree: dict[str, Any]) -> Iterator[tuple[Key, dict[str, Any], type[
     for section, kind in _ENTRIES.items():
         for name, entry in tree[section].items():
             yield from below((section, name), entry, kind)
-            for key, child in (("features", Feature), ("label", LabelRule)) if kind is Dataset else ():
-                for column, node in entry[key].items() if isinstance(entry.get(key), dict) else ():
-                    yield from below((section, name, key, column), node, child)
+    for name, dataset in tree["dataset"].items():
+        for key, kind in (("features", Feature), ("label", LabelRule)):
+            if isinstance(dataset.get(key), dict):
+                for column, node in dataset[key].items():
+                    yield from below(("dataset", name, key, column), node, kind)
 
 
 def _report_unknown_keys(key: Key, node: dict[str, Any], kind: type[Section], places: Places) -> None:

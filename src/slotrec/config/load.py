@@ -11,7 +11,7 @@ from typing import Any
 from slotrec.config.columns import check_columns
 from slotrec.config.document import Key, Places, dotted, parse, read_text
 from slotrec.config.inactive import inactive_notices
-from slotrec.config.job import Config, Job
+from slotrec.config.job import Config, Job, Runner
 from slotrec.config.keys import name_entries, tidy_keys
 from slotrec.config.logs import KINDS
 from slotrec.config.overrides import Overrides, Pairs, apply_override, parse_overrides, plain
@@ -49,8 +49,8 @@ def load_job(
     folder, dialect = path.parent if path else Path(), dialect or Dialect()
     if not isinstance(tree, dict):
         raise places.error((), 'a config is a map with the keys "dataset", "phase" and "runner", and this is not.')
-    written, (tree, pairs) = tree, dialect.translate(tree, places, parse_overrides(overrides))
-    written = {} if written is tree else written
+    translated, pairs = dialect.translate(tree, places, parse_overrides(overrides))
+    tree, written = translated, {} if translated is tree else tree
     name_entries(tree, places)
     for name, value in pairs:
         apply_override(tree, places, name, value)
@@ -59,10 +59,8 @@ def load_job(
     tree["workspace"] = _find_workspace(tree.get("workspace"), folder, places)
     tree, written = (_substitute(each, tree["workspace"]) for each in (dict(tree), written))
     _fill_defaults(tree, places)
-    checked, (tree, written) = (
-        build_options(Config, tree, places, ()),
-        json.loads(json.dumps([tree, written], default=str)),
-    )
+    checked = build_options(Config, tree, places, ())
+    tree, written = json.loads(json.dumps([tree, written], default=str))
     job = Job(checked, places, folder, tree, path, written)
     _check_references(job)
     for dataset in job.datasets:
@@ -106,8 +104,14 @@ def _substitute(value: Any, workspace: str, name: str = "") -> Any:
 
 
 def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
-    datasets, phases, runners = tree["dataset"], tree["phase"], tree["runner"]
-    tree.setdefault("mode", list(runners))
+    tree.setdefault("mode", list(tree["runner"]))
+    _fill_datasets(tree["dataset"])
+    _fill_phases(tree["phase"], tree["dataset"], places)
+    _fill_runners(tree["runner"], tree["phase"])
+
+
+def _fill_datasets(datasets: dict[str, Any]) -> None:
+    """One that says nothing of its rows is read as the first is."""
     first = next(iter(datasets.values()))
     for dataset in datasets.values():
         own = [
@@ -120,21 +124,42 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
             continue
         elif not own and first.get("features"):  # how a table is saved is each file's own matter
             inherited = ["features", "label", "weight", "min_count", "missing_values", "header", "hash_ids", *_SCORING]
-            dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
+            _inherit(first, dataset, inherited)
         elif not (own or dataset.get("format")):
             inherited = ["sparse_slots", "dense_slots", "format", "label", "padding", "hash_ids", "outputs", *_SCORING]
             inherited += ["pipe_command", "pipe_timeout", "data_converter", "reader_class_name", "stateful_reader"]
-            inherited += ["type"] * ("data_converter" in first)
-            dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
+            if "data_converter" in first:
+                inherited.append("type")
+            _inherit(first, dataset, inherited)
+
+
+def _inherit_log(first: dict[str, Any], dataset: dict[str, Any], kind: str) -> None:
+    """But for the keys that choose its rows. In the same files, they are also saved alike."""
+    if isinstance(own := dataset.get(kind, {}), dict):
+        dataset[kind] = {key: value for key, value in first[kind].items() if key not in _OWN_ROWS} | own
+    inherited = ["header", "missing_values", *_SCORING]
+    if "data_path" not in dataset:
+        inherited += ["data_path", "format", "delimiter", "decimal", "encoding", "quoting", "max_bad_rows"]
+    _inherit(first, dataset, inherited)
+
+
+def _inherit(first: dict[str, Any], dataset: dict[str, Any], keys: list[str]) -> None:
+    dataset.update({key: first[key] for key in keys if key in first and key not in dataset})
+
+
+def _fill_phases(phases: dict[str, Any], datasets: dict[str, Any], places: Places) -> None:
     model = next((phase["model"] for phase in phases.values() if "model" in phase), None)
     for name, phase in phases.items():
         if model is not None:
             phase.setdefault("model", model)
         if name in datasets or len(datasets) == 1:
-            phase.setdefault("dataset_name", name if name in datasets else first["name"])
+            phase.setdefault("dataset_name", name if name in datasets else next(iter(datasets)))
         elif "dataset_name" not in phase:
             problem = f"phase {quote(name)} has no dataset_name, and no dataset has its name. Add one."
             raise places.error(("phase", name), f"{problem}\n{suggest(name, datasets)}")
+
+
+def _fill_runners(runners: dict[str, Any], phases: dict[str, Any]) -> None:
     for runner in runners.values():
         runner.setdefault("phases", list(phases))
         if len(runners) == 1 and runner.get("trainer_class") != "infer":
@@ -147,16 +172,6 @@ def _fill_defaults(tree: dict[str, Any], places: Places) -> None:
         if str(runner.get("device")).strip().lower() == "gpu" and several > 1:
             runner.setdefault("fleet_mode", "collective")
             runner.setdefault("worker_num", several)
-
-
-def _inherit_log(first: dict[str, Any], dataset: dict[str, Any], kind: str) -> None:
-    """But for the keys that choose its rows. In the same files, they are also saved alike."""
-    if isinstance(own := dataset.get(kind, {}), dict):
-        dataset[kind] = {key: value for key, value in first[kind].items() if key not in _OWN_ROWS} | own
-    inherited = ["header", "missing_values", *_SCORING]
-    if "data_path" not in dataset:
-        inherited += ["data_path", "format", "delimiter", "decimal", "encoding", "quoting", "max_bad_rows"]
-    dataset.update({key: first[key] for key in inherited if key in first and key not in dataset})
 
 
 def _check_references(job: Job) -> None:
@@ -189,15 +204,21 @@ def _check_references(job: Job) -> None:
                 f"each of the {runner.worker_num} workers takes one GPU, and selected_gpus is {runner.selected_gpus}."
             )
             raise job.places.error((*key, "selected_gpus"), f"{problem} Name as many different ones.")
-        if runner.periods and (not runner.trains or runner.validation or not runner.save_checkpoint_path):
-            problem = "periods is for a train runner with a save_checkpoint_path and no validation."
-            raise job.places.error((*key, "periods"), f"{problem} Each period is scored before it is trained on.")
-        for phase in job.phases_of(runner) if runner.periods else ():
-            if config.dataset[phase.dataset_name].log:
-                problem = "a log or a text is read as a whole, so it cannot serve periods. Write its rows as a table."
-                raise job.places.error((*key, "periods"), problem)
-            if config.dataset[phase.dataset_name].stateful_reader:
-                problem = "a reader's state lasts for one pass, so it cannot serve periods. Hash its ids instead."
-                raise job.places.error(("dataset", phase.dataset_name, "stateful_reader"), problem)
+        if runner.periods:
+            _check_periods(job, runner)
         if runner.validation and runner.validation.dataset_name is not None:
             expect((*key, "validation", "dataset_name"), runner.validation.dataset_name, "dataset", config.dataset)
+
+
+def _check_periods(job: Job, runner: Runner) -> None:
+    key = ("runner", runner.name, "periods")
+    if not runner.trains or runner.validation or not runner.save_checkpoint_path:
+        problem = "periods is for a train runner with a save_checkpoint_path and no validation."
+        raise job.places.error(key, f"{problem} Each period is scored before it is trained on.")
+    for dataset in (job.config.dataset[phase.dataset_name] for phase in job.phases_of(runner)):
+        if dataset.log:
+            problem = "a log or a text is read as a whole, so it cannot serve periods. Write its rows as a table."
+            raise job.places.error(key, problem)
+        if dataset.stateful_reader:
+            problem = "a reader's state lasts for one pass, so it cannot serve periods. Hash its ids instead."
+            raise job.places.error(("dataset", dataset.name, "stateful_reader"), problem)

@@ -21,7 +21,10 @@ def start(command: Any, **options: Any) -> Child:
 def kill(child: Child) -> None:
     if child.returncode is None:  # once it has been waited for, its id may be another's
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
+            if os.name == "posix":
+                os.killpg(child.pid, signal.SIGKILL)
+            else:
+                child.kill()
 
 
 class Busy:

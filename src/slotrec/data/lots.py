@@ -48,7 +48,7 @@ class Lot:
         return cls(**{**stored, "position": Position.from_json(stored["position"])} if "position" in stored else stored)
 
     def describe(self, source: Source, order: Order) -> str:
-        batches = f"batches {self.part}, {self.part + self.parts} and so on of " * (self.parts > 1)
+        batches = f"batches {self.part}, {self.part + self.parts} and so on of " if self.parts > 1 else ""
         places = []
         for number in sorted(source.split_order(order)[self.first : self.stop].tolist()):
             if isinstance(split := source.splits[number], ChunkRun):

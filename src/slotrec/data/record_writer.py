@@ -32,7 +32,7 @@ class _Form:
 
     def __or__(self, other: "_Form") -> "_Form":
         dtype = max(self.dtype, other.dtype, key=lambda kind: (kind.kind == "f", kind.itemsize))
-        return _Form(dtype, self.length * (self.length == other.length), self.weighted or other.weighted)
+        return _Form(dtype, self.length if self.length == other.length else 0, self.weighted or other.weighted)
 
 
 class _TooNarrow(Exception):
@@ -55,7 +55,8 @@ def write_records(source: Source, order: Sequence[str], path: Path, compressor: 
                 narrow, forms = narrow or (bool(forms) and wider != forms), wider
                 if not narrow:
                     tensors = [tensor for name in order for tensor in _tensors(name, slots[name], forms[name])]
-                    tensors[0].name += WHOLE_BATCH * source.keeps_batches
+                    if source.keeps_batches:
+                        tensors[0].name += WHOLE_BATCH
                     for tensor in tensors:
                         writer.append_tensor(tensor)
                     writer.complete_append_tensor()
@@ -75,7 +76,8 @@ def _form(name: str, values: Ragged | NDArray[np.float32], source: Source) -> _F
     if isinstance(values, Ragged):
         lengths, small = values.lengths, (values.values.astype(np.int32) == values.values).all()
         weighted = values.weights is not None and bool((values.weights != 1).any())
-        return _Form(np.dtype("i4" if small else "i8"), int(lengths[0]) * bool((lengths == lengths[0]).all()), weighted)
+        length = int(lengths[0]) if (lengths == lengths[0]).all() else 0
+        return _Form(np.dtype("i4" if small else "i8"), length, weighted)
     counted = name in source.layout.schema.labels and name not in source.layout.real_labels
     whole = counted and ((values == values.round()) & (np.abs(values) < 2**31)).all()
     return _Form(np.dtype("i4" if whole else "f4"), 1)

@@ -72,6 +72,10 @@ def titles_of(columns: Sequence[Column]) -> list[str]:
     return [column.name for column in columns] if are_named(columns) else list(map(str, range(len(columns))))
 
 
+def output_names(outputs: Outputs) -> tuple[str, ...]:
+    return tuple(output if isinstance(output, str) else output.name for output in outputs)
+
+
 def outputs_of(columns: Sequence[Column], shapes: Sequence[tuple[int, ...]] = ()) -> Outputs:
     """Integers are ids, and floats a dense slot: of its shape if that is known, else as wide as the first sample."""
     return tuple(

@@ -3,14 +3,16 @@
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from slotrec.core import ConfigError, DataError
 from slotrec.core.remote import is_url
 from slotrec.core.wording import listing, suggest
 from slotrec.core.zoo import FAMILIES, MANY_LABELS, built_in_name
 from slotrec.data import list_files
-from slotrec.drafting.settings import settings_for
+from slotrec.drafting.settings import Settings, settings_for
 from slotrec.drafting.slots import first_lines, format_of, survey_libfm, survey_slots
 from slotrec.drafting.table import survey_table
 from slotrec.drafting.wishes import Findings, Wishes, entry, flow
@@ -29,9 +31,9 @@ def draft(wishes: Wishes, folder: Path) -> str:
     """For a config that will lie in `folder`."""
     _check(wishes)
     found = _survey(wishes)
-    model = (wishes.model or ("dnn" if found.tasks[1:] else "deepfm")).strip()
+    model = (wishes.model or ("dnn" if len(found.tasks) > 1 else "deepfm")).strip()
     model = _path(model, folder) if model.endswith(".py") else str(built_in_name(model))
-    if found.tasks[1:] and model in MODELS and model not in MANY_LABELS:
+    if len(found.tasks) > 1 and model in MODELS and model not in MANY_LABELS:
         problem = f"--model {model} has one output, and there are {len(found.tasks)} labels."
         raise ConfigError(f"{problem} Use one of {listing(MANY_LABELS)}.")
     if model == "esmm" and len(found.tasks) != 2:
@@ -39,34 +41,46 @@ def draft(wishes: Wishes, folder: Path) -> str:
     settings = settings_for(found, model)
     if not settings.mixed:
         log.warning("the rows seem to be sorted by their label, and are too many to shuffle at once. Shuffle the file.")
-    train = [
-        entry("data_path", _path(wishes.data, folder)),
-        *(entry(k, v, _COMMENTS.get(k, "")) for k, v in settings.dataset.items()),
-    ]
-    lines = [
-        f"# Written by `slotrec init` for about {found.rows:,} rows. `slotrec check` shows how they are read.",
-        "dataset:", "  - name: train", *(f"    {line}" for line in (*train, *found.lines)),
-    ]  # fmt: skip
+    head = f"# Written by `slotrec init` for about {found.rows:,} rows. `slotrec check` shows how they are read."
+    sections = (
+        [head, "dataset:", *_datasets(wishes, found, settings, folder)],
+        ["hyper_parameters:", *(f"  {line}" for line in _entries(settings.hyper_parameters))],
+        ["phase:", *_phases(model, bool(wishes.test))],
+        ["runner:", *_runners(settings, bool(wishes.test))],
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _entries(values: dict[str, Any]) -> list[str]:
+    return [entry(key, value, _COMMENTS.get(key, "")) for key, value in values.items()]
+
+
+def _datasets(wishes: Wishes, found: Findings, settings: Settings, folder: Path) -> Iterator[str]:
+    yield "  - name: train"
+    for line in (entry("data_path", _path(wishes.data, folder)), *_entries(settings.dataset), *found.lines):
+        yield f"    {line}"
     if wishes.test:
         test = {"name": "test", "data_path": _path(wishes.test, folder), **found.test_keys}
-        lines.append(f"  - {flow(test)}  # read as the first is")
-    lines += [
-        "",
-        "hyper_parameters:",
-        *(f"  {entry(k, v, _COMMENTS.get(k, ''))}" for k, v in settings.hyper_parameters.items()),
-    ]
-    lines += ["", "phase:", f"  - {flow({'name': 'train', 'model': model})}  # `slotrec models` lists the others"]
-    lines += ["  - {name: test}"] * bool(wishes.test)
-    runner = ["class: train", "phases: train", entry("epochs", settings.epochs, "at most" * bool(settings.validation))]
-    if settings.validation:
-        runner.append(entry("validation", settings.validation, "stops when the held-out rows no longer gain"))
-    runner += [
-        entry("save_checkpoint_path", "{workspace}/model"),
-        entry("keep_checkpoints", 1, "beside the best" * bool(settings.validation)),
-    ]
-    lines += ["", "runner:", "  - name: train", *(f"    {line}" for line in runner)]
-    lines += ["  - {name: test, class: infer, phases: test}  # scores the best epoch"] * bool(wishes.test)
-    return "\n".join(lines) + "\n"
+        yield f"  - {flow(test)}  # read as the first is"
+
+
+def _phases(model: str, tested: bool) -> Iterator[str]:
+    yield f"  - {flow({'name': 'train', 'model': model})}  # `slotrec models` lists the others"
+    if tested:
+        yield "  - {name: test}"
+
+
+def _runners(settings: Settings, tested: bool) -> Iterator[str]:
+    validation = settings.validation
+    keys = ["class: train", "phases: train", entry("epochs", settings.epochs, "at most" if validation else "")]
+    if validation:
+        keys.append(entry("validation", validation, "stops when the held-out rows no longer gain"))
+    keys.append(entry("save_checkpoint_path", "{workspace}/model"))
+    keys.append(entry("keep_checkpoints", 1, "beside the best" if validation else ""))
+    yield "  - name: train"
+    yield from (f"    {line}" for line in keys)
+    if tested:
+        yield "  - {name: test, class: infer, phases: test}  # scores the best epoch"
 
 
 def _check(wishes: Wishes) -> None:

@@ -195,9 +195,10 @@ class Column:
         if self._share(r"(?s)^\s*\[.*\]\s*$") > 0.9:
             return self._list("|")
         worded = self._share(r"\pL\pL\s+\pL+\s+\pL") > 0.3
-        for separator in "|^;,"[: 2 if worded else 4] + " " * (
-            self._share(r"^[-\s\w.]*[0-9]\s*$") > 0.9 and not worded
-        ):
+        separators = "|^" if worded else "|^;,"
+        if not worded and self._share(r"^[-\s\w.]*[0-9]\s*$") > 0.9:
+            separators += " "
+        for separator in separators:
             if self._share(rf"\S ?[{re.escape(separator)}] ?\S") > 0.1:
                 found = self._list(separator)
                 if found.keys and (

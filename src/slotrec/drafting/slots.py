@@ -76,7 +76,7 @@ def survey_slots(files: Sequence[DataFile], lines: Sequence[str], wishes: Wishes
     dense = [f"{name}:{widths[name].most_common(1)[0][0]}" for name in widths if name in real]
     ids = sum(max(widths[name]) for name in sparse)
     keys = {
-        "label": labels if labels[1:] else labels[0],
+        "label": labels if len(labels) > 1 else labels[0],
         "sparse_slots": " ".join(sparse),
         "dense_slots": " ".join(dense),
     }

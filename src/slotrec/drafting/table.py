@@ -58,8 +58,10 @@ def survey_table(files: Sequence[DataFile], tests: Sequence[DataFile], wishes: W
         key: value for key, value in asdict(wishes.dialect).items() if key != "header" and value not in (None, True)
     }
     lines = [entry(key, value) for key, value in given.items()]
-    lines += [entry("header", False, "columns go by their numbers, from 0")] * (not sheet.header)
-    label: Any = dict(zip(labels, rules, strict=True)) if any(rules) else labels if labels[1:] else labels[0]
+    if not sheet.header:
+        lines.append(entry("header", False, "columns go by their numbers, from 0"))
+    plain = labels if len(labels) > 1 else labels[0]
+    label = dict(zip(labels, rules, strict=True)) if any(rules) else plain
     lines.append(entry("label", label, "; ".join(comments)))
     if words := sorted({word for guess in used for word in guess.words}):
         lines.append(

@@ -46,13 +46,10 @@ def flow(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(flow, value))}]"
     if isinstance(value, str):
-        return (
-            value
-            if _PLAIN.fullmatch(value)
-            else f'"{printable(value.replace(chr(92), chr(92) * 2).replace(chr(34), chr(92) + chr(34)))}"'
-        )
+        escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+        return value if _PLAIN.fullmatch(value) else f'"{printable(escaped)}"'
     return re.sub(r"^(-?[0-9]+)e", r"\1.0e", json.dumps(value))
 
 
 def entry(key: str, value: Any, comment: str = "") -> str:
-    return f"{flow(key)}: {flow(value)}" + f"  # {printable(comment)}" * bool(comment)
+    return f"{flow(key)}: {flow(value)}" + (f"  # {printable(comment)}" if comment else "")

@@ -56,15 +56,14 @@ class Examples:
             value = fitted.get("mean", 0) + fitted.get("std", 1) * self._random.normal(0, 0.5)
             return None if row % 5 == 4 else float(f"{np.expm1(min(abs(value), 80)) if feature.log else value:.4g}")
         ids = [str(each) for each in batch.slot(slot).take(np.array([row])).values.view(np.uint64).tolist()]
-        if table and row % 4 == 3 and ids and not self._signature.rules.get(slot, IdRule()).size:
+        closed = self._signature.rules.get(slot, IdRule()).size
+        if table and row % 4 == 3 and ids and not closed:
             ids[0] = _WORDS[row % len(_WORDS)]
         if field.kind == "categorical":
-            return ids[0] if ids else str(self._ids(slot, 1)[0]) if slot in self._closed else None
+            if ids:
+                return ids[0]
+            return str(self._ids(slot, 1)[0]) if closed else None
         return " ".join(ids) if field.kind == "text" else ids
-
-    @property
-    def _closed(self) -> set[str]:
-        return {slot for slot, rule in self._signature.rules.items() if rule.size}
 
     def _ids(self, slot: str, count: int) -> NDArray[np.int64]:
         """A tenth are unseen."""

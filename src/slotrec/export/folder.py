@@ -64,7 +64,9 @@ def check_folder(folder: Path) -> None:
 
 def check_no_base(folder: Path) -> None:
     """Replacing a bundle ends the deltas on it. Only those beside it can be found."""
-    for other in bundles_in(folder.resolve().parent) if is_bundle(folder) else ():
+    if not is_bundle(folder):
+        return
+    for other in bundles_in(folder.resolve().parent):
         with suppress(CheckpointError):  # what is damaged is lost already
             if (base := FORMAT.read(other).get("base")) and digest_of(FORMAT.read(folder)).startswith(base["id"]):
                 problem = f"{printable(str(folder))} is the base of the delta {printable(str(other))}."

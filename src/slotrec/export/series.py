@@ -22,7 +22,7 @@ class Series:
 
     def __init__(self, task: Task) -> None:
         runner, self._task = task.runner, task
-        self._folder = Path(runner.save_inference_path or "", task.phase.name if runner.phases[1:] else "")
+        self._folder = Path(runner.save_inference_path or "", task.phase.name if len(runner.phases) > 1 else "")
 
     def check(self, job: Job) -> None:
         """All that would otherwise be found only after training."""

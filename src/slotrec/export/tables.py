@@ -31,7 +31,9 @@ def check_range(table: Table, precision: Precision) -> None:
 
 def round_in_place(table: Table, precision: Precision) -> None:
     """To what a bundle of that precision gives."""
-    for part in _parts(table, len(table)) if precision != "fp32" else ():
+    if precision == "fp32":
+        return
+    for part in _parts(table, len(table)):
         weights_of(table)[part] = _rounded(table, weights_of(table)[part], precision)
 
 

@@ -122,7 +122,7 @@ def predictions(scorer: NetworkScorer, inputs: Inputs) -> Tensor:
         plain = outputs.get("logit", next(iter(outputs.values()))).reshape(-1, len(scorer.signature.names))
         return _sigmoid(plain) * outputs["present"] if scorer.signature.places else plain.float()
     columns = [_of_task(task, outputs[task.output], schema) for task in scorer.tasks]
-    return torch.cat(columns, dim=1) if columns[1:] else columns[0]
+    return torch.cat(columns, dim=1) if len(columns) > 1 else columns[0]
 
 
 def _of_task(task: Any, output: Tensor, schema: Schema) -> Tensor:

@@ -197,7 +197,8 @@ class Adapted(Converter):
                     raise DataError(
                         f"{text.where(start or 0)}: {problem}\nNo row can be skipped: their order is the label."
                     )
-                parts += [samples.columns] * bool(len(samples))
+                if len(samples):
+                    parts.append(samples.columns)
             yield self._adapted(Samples(list(map(Column.concat, zip(*parts, strict=True)))))
 
     def begin(self) -> None:

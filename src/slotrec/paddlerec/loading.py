@@ -22,8 +22,10 @@ def reader_class(module: ModuleType, names: Sequence[str]) -> type:
     classes = {name: kind for name, kind in vars(module).items() if inspect.isclass(kind)}
     classes = {name: kind for name, kind in classes.items() if not kind.__module__.startswith("slotrec.")}
     readers = [name for name, kind in classes.items() if issubclass(kind, MultiSlotDataGenerator)]
-    if name := next((name for name in (*names, *readers * (len(readers) == 1)) if name in classes), None):
+    if name := next((name for name in names if name in classes), None):
         return classes[name]
+    if len(readers) == 1:
+        return classes[readers[0]]
     raise ConfigError(
         f"{printable(str(module.__file__))} defines none of {listing(dict.fromkeys(names))}; its classes are "
         f"{listing(classes)}.\nName the reader in reader_class_name."
@@ -35,7 +37,10 @@ def build_reader(kind: type, config_path: str, values: dict[str, Any]) -> Any:
     reader = kind(config_path) if inspect.signature(kind).parameters else kind()
     if hasattr(reader, "init"):
         needed = [p for p in inspect.signature(reader.init).parameters.values() if p.default is p.empty]
-        reader.init(*[values] * any(p.kind is not p.VAR_POSITIONAL for p in needed))
+        if any(p.kind is not p.VAR_POSITIONAL for p in needed):
+            reader.init(values)
+        else:
+            reader.init()
     return reader
 
 
@@ -50,4 +55,5 @@ def user_traceback(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((_OWN, "<frozen"))]
     lines = "".join([*traceback.format_list(own), *traceback.format_exception_only(error)]).splitlines()
-    return "\n".join(printable(line)[:400] for line in ["Traceback (most recent call last):"][: len(own)] + lines)
+    heading = ["Traceback (most recent call last):"] if own else []
+    return "\n".join(printable(line)[:400] for line in heading + lines)

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from slotrec.config.document import Key, Places
+from slotrec.config.document import Key, Places, leaves
 from slotrec.core.wording import listing, quote
 
 log = logging.getLogger("slotrec")
@@ -28,23 +28,17 @@ def translate_table_parameters(tree: dict[str, Any], places: Places) -> None:
         name: (("hyper_parameters", own), options.pop(own)) for name in _NAMES if (own := f"sparse_{name}") in options
     }
     tables = tree.pop("table_parameters", None)
-    leaves = _leaves(tables, ("table_parameters",)) if tables else {}
-    for key, value in leaves.items():
+    given = leaves(tables, ("table_parameters",)) if tables else {}
+    for key, value in given.items():
         if key[-1] in _NAMES and found.setdefault(str(key[-1]), (key, value))[1] != value:
             raise places.error(key, f"{quote(key[-1])} has two values, and all tables share their limits. Keep one.")
-    if idle := dict.fromkeys(key[-1] for key in leaves if key[-1] not in _NAMES):
+    if idle := dict.fromkeys(key[-1] for key in given if key[-1] not in _NAMES):
         notice = "%s: of table_parameters only the bounds act; %s have no effect. See sparse_optimizer and init_std."
         log.warning(notice, places.of("table_parameters"), listing(idle))
     limits = options.get("table_limits") or {}
-    if (found or leaves) and isinstance(limits, dict):
+    if (found or given) and isinstance(limits, dict):
         for name, (ours, default) in _NAMES.items():
             origin, value = found.get(name, (("hyper_parameters",), default))
             limits.setdefault(ours, value)
             places.by_key.setdefault(("hyper_parameters", "table_limits", ours), places.of(*origin))
         tree["hyper_parameters"] = {**options, "table_limits": limits}
-
-
-def _leaves(node: Any, key: Key) -> dict[Key, Any]:
-    if not isinstance(node, dict):
-        return {key: node}
-    return {path: leaf for name, child in node.items() for path, leaf in _leaves(child, (*key, name)).items()}

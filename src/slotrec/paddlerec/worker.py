@@ -3,7 +3,7 @@
 The reader is built once. Each request is then served by a fork of that state, with fresh seeds,
 so a split gives the same rows whichever worker reads it, and after a resume.
 
-Replies are ("ready", class name, whole, batches), ("samples", columns, origins, refused),
+Replies are ("ready", class name, whole, batches, opens files), ("samples", columns, origins, refused),
 ("text", bytes, starts), ("notice", text), ("error", text) and ("end",).
 """
 

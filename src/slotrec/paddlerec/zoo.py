@@ -75,8 +75,11 @@ def namesake(path: Path) -> str | None:
     if path.name not in ("model.py", *NEWER, "fm_model.py"):
         return None
     folder = path.absolute().resolve().parent.name
-    name = "fm" if (folder, path.name) == ("fnn", "fm_model.py") else built_in_name(folder.removesuffix("_recall"))
-    return folder if folder in DEMO else name if path.name != "fm_model.py" or folder == "fnn" else None
+    if folder in DEMO:
+        return folder
+    if path.name == "fm_model.py":
+        return "fm" if folder == "fnn" else None
+    return built_in_name(folder.removesuffix("_recall"))
 
 
 def defaults_of(name: str, path: Path, given: dict[str, Any]) -> dict[str, Any]:
@@ -138,10 +141,8 @@ def amend_for_models(tree: dict[str, Any], places: Places, folder: Path) -> None
 def _count_decay_in_steps(tree: dict[str, Any], options: dict[str, Any]) -> None:
     """gnn's decay_steps are passes over corpus_size rows."""
     rule, first = options.get("optimizer"), next(iter(tree["dataset"].values()))
-    numbers = (
-        [rule.get("decay_steps"), options.get("corpus_size"), first.get("batch_size", 512)]
-        if isinstance(rule, dict)
-        else [None]
-    )
-    if isinstance(rule, dict) and all(isinstance(number, int) and number > 0 for number in numbers):
-        rule["decay_steps"] *= max(options.pop("corpus_size") // first.get("batch_size", 512), 1)
+    if not isinstance(rule, dict):
+        return
+    batch = first.get("batch_size", 512)
+    if all(isinstance(n, int) and n > 0 for n in (rule.get("decay_steps"), options.get("corpus_size"), batch)):
+        rule["decay_steps"] *= max(options.pop("corpus_size") // batch, 1)

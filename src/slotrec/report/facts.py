@@ -83,7 +83,8 @@ def _read(source: Source, most_rows: int) -> tuple[list[Batch], Tally, bool]:
     reading = source.read(Order(shuffle_buffer=1 << 16), threads=2)
     with closing(iter(reading)) as stream:
         for batch, _ in stream:
-            batches += [take_rows(batch, np.arange(min(left, len(batch))))] * (left > 0)
+            if left > 0:
+                batches.append(take_rows(batch, np.arange(min(left, len(batch)))))
             if (left := left - len(batch)) < 0:
                 break
     return batches, reading.tally, left >= 0

@@ -71,11 +71,8 @@ class Answers:
             raise RefusalError(
                 422, f"model {self._signature.model} scores whole lists. Send each as a row to /v1/predict."
             )
-        context, candidates, names = (
-            _value(body, "context", dict, {}),
-            self._rows(body, "candidates"),
-            self._signature.names,
-        )
+        context, candidates = _value(body, "context", dict, {}), self._rows(body, "candidates")
+        names = self._signature.names
         top, by = _top(body, MOST_TOP), _value(body, "by", str, names[0])
         if by not in names:
             raise RefusalError(422, f"by: there is no prediction {quote(by)}. {suggest(by, names)}", "by")
@@ -90,8 +87,9 @@ class Answers:
             values = self.bundle.score(self._batch(self._reader, rows))
         order = np.argsort(-(scores := values[:, names.index(by)]), kind="stable")[:top]
         results = [{"index": i, "score": s} for i, s in zip(order.tolist(), scores[order].tolist(), strict=True)]
-        for result in results if names[1:] else ():
-            result["predictions"] = values[result["index"]].tolist()
+        if len(names) > 1:
+            for result in results:
+                result["predictions"] = values[result["index"]].tolist()
         return {"results": results}
 
     def _joined(self, context: Row, candidates: list[Any]) -> tuple[Row, Sequence[Row]]:
@@ -135,7 +133,8 @@ class Answers:
         log = self._signature.log or {}
         if "text" in log:
             return "word"
-        return None if (log.get("interactions") or log.get("sessions") or {"repeats": True})["repeats"] else "history"
+        keys = log.get("interactions") or log.get("sessions")
+        return "history" if keys and not keys["repeats"] else None
 
     @cached_property
     def _items_reader(self) -> RowReader:
@@ -186,8 +185,9 @@ class Answers:
     def _batch(self, reader: RowReader, rows: Sequence[Row]) -> Batch:
         batch, lacking = reader.read_named(rows, _check_ids)
         if reader is self._reader and (item := self._signature.item_slot) in lacking:
-            field, advice = reader.field_of(item), ", or ask /v1/retrieve for the best" * bool(self.bundle.search)
-            for row in (number for number, own in enumerate(rows) if field not in own):
+            field = reader.field_of(item)
+            if (row := next((number for number, own in enumerate(rows) if field not in own), None)) is not None:
+                advice = ", or ask /v1/retrieve for the best" if self.bundle.search else ""
                 raise RowError(row, field, f"it is left out, and it is what the model scores.\nGive it{advice}.")
         padded = batch.ids.values.size
         for slot in self.bundle.sequences.intersection(batch.schema.sparse):

@@ -83,7 +83,7 @@ def openapi(answers: Answers, settings: limits.Settings) -> Json:
     rows, top = _list(row, maxItems=settings.most_rows), {"type": "integer", "minimum": 1, "maximum": limits.MOST_TOP}
     ranked = _object({"index": {"type": "integer"}, "score": _NUMBER, "predictions": _list(_NUMBER)}, "index", "score")
     shapes = {
-        "/v1/predict": (_object({"rows": rows}, "rows"), "predictions", _list(_NUMBER) if names[1:] else _NUMBER),
+        "/v1/predict": (_object({"rows": rows}, "rows"), "predictions", _list(_NUMBER) if len(names) > 1 else _NUMBER),
         "/v1/rank": (
             _object({"context": row, "candidates": rows, "k": top, "by": {"enum": names}}, "candidates"), "results",
             ranked,

@@ -38,7 +38,10 @@ class Bundle(Scorer):
         self.chain, self.manifest, self.id, self.path = stored.chain(), stored.manifest, stored.id, stored.path
         self.threads, about = threads or usable_cores(), stored.manifest
         known = stored.arrays("features") if "features.safetensors" in stored else {}
-        self.signature = Signature.from_json(about["signature"], known)
+        try:
+            self.signature = Signature.from_json(about["signature"], known)
+        except CheckpointError as error:
+            raise CheckpointError(f"{self}: {error}") from None
         groups = group_tables({name: _spec(own) for name, own in about["tables"]}, self.signature.schema)
         self.tables = [
             FrozenTable([Layer(group, own.arrays(f"table-{number}")) for own in self.chain])
@@ -68,7 +71,7 @@ class Bundle(Scorer):
         return printable(str(self.path))
 
     def files(self) -> list[Any]:
-        if self.chain[1:]:
+        if len(self.chain) > 1:
             raise CheckpointError(f"{self} is a delta, and of no use alone.\nCopy its folder together with its base's.")
         return [
             self.path / name for name in (FORMAT.file, *(own["stored_as"] for own in self.manifest["files"].values()))

@@ -50,7 +50,8 @@ class TableReader(RowReader):
         cells.read_at_once(self._ids, self._numbers, *joined)
         batch, lacking = self._transform.apply(cells)
         batch = replace(batch, schema=self.layout.schema, ids=within_rules(batch, self.layout, cells))
-        for row in sorted(cells.faults)[:1]:
+        if cells.faults:
+            row = min(cells.faults)
             problem = cells.faults[row].splitlines()[0].removesuffix(".")
             if (column := cells.blamed.get(row)) is None:
                 raise RowError(row, None, f"{problem}.")

@@ -121,7 +121,8 @@ class Stored:
         """Where it lay at the export, or under any name beside this one."""
         base, here = self.manifest["base"], self.path.resolve()
         recorded, damage = Path(os.path.normpath(here / base["path"])), None
-        for path in [recorded] * is_bundle(recorded) + bundles_in(here.parent):
+        beside = bundles_in(here.parent)
+        for path in [recorded, *beside] if is_bundle(recorded) else beside:
             try:
                 if digest_of(manifest := FORMAT.read(path)).startswith(base["id"]):
                     return Stored(path, manifest)

@@ -48,13 +48,15 @@ def feeds_of(batch: Batch, tables: Sequence[Fields], slots: tuple[str, ...], wan
     """The `wanted` inputs, or all. The batch has all the `slots`."""
     feeds: Feeds = {"dense": batch.dense} if wanted is None or "dense" in wanted else {}
     for number, table in enumerate(tables):
-        if (name := f"table_{number}") in (wanted or [name]):
+        name = f"table_{number}"
+        if not wanted or name in wanted:
             feeds[name] = table(batch)
     if wanted is not None and len(feeds) == len(wanted):
         return feeds
     lengths = batch.ids.lengths.reshape(len(batch), -1)
     feeds["lengths"] = lengths if slots == batch.schema.sparse else lengths[:, list(map(batch.slot_number, slots))]
     for number, slot in enumerate(slots):
-        if (name := f"ids_{number}") in (wanted or [name]):
+        name = f"ids_{number}"
+        if not wanted or name in wanted:
             feeds[name] = batch.slot(slot).padded()
     return feeds if wanted is None else {name: feeds[name] for name in wanted if name in feeds}

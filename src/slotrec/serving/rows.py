@@ -32,7 +32,8 @@ class RowError(DataError):
     """`row` counts from 0."""
 
     def __init__(self, row: int, field: str | None, problem: str, place: str | None = None) -> None:
-        super().__init__(f"{place or f'row {row + 1}'}{'' if field is None else f', field {quote(field)}'}: {problem}")
+        place = place or f"row {row + 1}"
+        super().__init__(f"{place}: {problem}" if field is None else f"{place}, field {quote(field)}: {problem}")
         self.row, self.field, self.problem = row, field, problem
 
 
@@ -141,11 +142,14 @@ def reader_of(signature: Signature, without: Collection[str]) -> RowReader:
 def check_lengths(batch: Batch, signature: Signature, field_of: Callable[[str], str] = str) -> None:
     for one, other in signature.aligned:
         ours, theirs = batch.slot(one).lengths, batch.slot(other).lengths
-        for row in np.flatnonzero(ours != theirs)[:1].tolist():
+        if (uneven := ours != theirs).any():
+            row = int(uneven.argmax())
             problem = f"it has {count(theirs[row], 'id')}, and {quote(field_of(one))} has {ours[row]}."
             raise RowError(row, field_of(other), f"{problem}\nThe model reads them side by side, so give both as many.")
     for slot, most in signature.longest.items():
-        for row in np.flatnonzero((lengths := batch.slot(slot).lengths) > most)[:1].tolist():
+        lengths = batch.slot(slot).lengths
+        if (long := lengths > most).any():
+            row = int(long.argmax())
             problem = f"it has {lengths[row]} ids, and the model has room for {most}.\nShorten it."
             raise RowError(row, field_of(slot), problem)
 

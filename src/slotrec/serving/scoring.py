@@ -76,11 +76,12 @@ class Scorer(ABC):
         slots = np.repeat(np.arange(len(batch.ids)) % max(len(names), 1), batch.ids.lengths)
         counts = np.zeros((2, len(names)), np.int64)
         for table, is_own, spaces in self._owners(names):
-            ids, own = (
-                (batch.ids.values, slots) if is_own.all() else (x[is_own[slots]] for x in (batch.ids.values, slots))
-            )
+            ids, own = batch.ids.values, slots
+            if not is_own.all():
+                ids, own = ids[is_own[slots]], slots[is_own[slots]]
             lacking = ~table.has(ids, spaces[own])
-            lacking |= ids == transform.rare_id if transform else False
+            if transform:
+                lacking |= ids == transform.rare_id
             counts += np.bincount(own, minlength=len(names)), np.bincount(own[lacking], minlength=len(names))
         return counts
 

@@ -20,9 +20,9 @@ def write_to_board(job: Job, result: Pass) -> None:
         return
     from torch.utils.tensorboard import SummaryWriter
 
-    title = pass_title(result.runner, result.phase, result.dataset) + "/before" * bool(
-        result.period and not result.training
-    )
+    title = pass_title(result.runner, result.phase, result.dataset)
+    if result.period and not result.training:
+        title += "/before"
     figures = {**result.metrics, "rows_per_second": result.rows / max(result.seconds, 1e-9)}
     try:
         with closing(SummaryWriter(folder)) as writer:

@@ -36,7 +36,7 @@ class Calendar:
         below = [time[:2] if settings.hourly_names else time for time in times]
         if settings.folder_minutes == _DAY:
             below = [""]
-        name = day + times[0] * (self._a_day > 1)
+        name = day + times[0] if self._a_day > 1 else day
         return Period(name, [self._root / day / each for each in below], days)
 
     def is_past_the_end(self, number: int) -> bool:

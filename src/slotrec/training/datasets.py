@@ -132,10 +132,8 @@ def _source(
     job: Job, feed: Feed, schema: Schema, labels: Labels, table: Table | None = None, judged: bool = True, **more: Any
 ) -> Source:
     dataset, holdout = feed.dataset, more.get("holdout")
-    for key, slots in (("group", [dataset.group]), ("segments", dataset.segments)) if not table else ():
-        if wrong := [slot for slot in slots if slot is not None and slot not in schema.sparse]:
-            problem = f"{quote(wrong[0])} is no sparse slot.\n{suggest(wrong[0], schema.sparse)}"
-            raise job.places.error(("dataset", dataset.name, key), problem)
+    if not table:
+        _check_scoring_slots(job, dataset, schema)
     layout = Layout(
         schema=schema,
         format="table" if table else _slots_format(job, dataset),
@@ -156,14 +154,22 @@ def _source(
         cache=dataset.cache,
         converter=feed.converter,
     )
-    if holdout and (
-        (source.converter and not dataset.text)
-        or source.keeps_batches
-        or (dataset.text and dataset.text.lines == "prose")
-    ):
+    if holdout and not _keeps_places(source, dataset):
         problem = "a holdout goes by the rows' places, which a reader or a command need not keep from pass to pass."
         raise job.places.error(("dataset", dataset.name), f"{problem} Give validation a dataset_name.")
     return source
+
+
+def _check_scoring_slots(job: Job, dataset: Dataset, schema: Schema) -> None:
+    for key, slots in (("group", [dataset.group]), ("segments", dataset.segments)):
+        if wrong := [slot for slot in slots if slot is not None and slot not in schema.sparse]:
+            problem = f"{quote(wrong[0])} is no sparse slot.\n{suggest(wrong[0], schema.sparse)}"
+            raise job.places.error(("dataset", dataset.name, key), problem)
+
+
+def _keeps_places(source: Source, dataset: Dataset) -> bool:
+    """Whether each row has the same place in every pass. Those of prose are drawn anew."""
+    return dataset.text.lines != "prose" if dataset.text else not (source.converter or source.keeps_batches)
 
 
 def _by_position(job: Job, feed: Feed, blueprint: Blueprint) -> Feed:

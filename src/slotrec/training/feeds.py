@@ -12,7 +12,7 @@ from slotrec.core.wording import listing, quote
 from slotrec.data import DataFile, list_files
 from slotrec.data.converted import bad_sample, texts_of
 from slotrec.data.records import first_part
-from slotrec.data.samples import Converter, Outputs, Samples, outputs_of
+from slotrec.data.samples import Converter, Outputs, Samples, output_names, outputs_of
 
 log = logging.getLogger("slotrec")
 
@@ -59,12 +59,7 @@ class Feeds:
 
     def converter(self, name: str) -> Converter | None:
         if name not in self._converters:
-            dataset = self._job.config.dataset[name]
-            own = _of_log(self._job, dataset) if dataset.log else None
-            self._converters[name] = own or (None if dataset.format == "recordio" else self._converter_of(dataset))
-            for key in ("data_converter", "pipe_command") if dataset.format == "recordio" else ():
-                if getattr(dataset, key):
-                    log.info("%s: %s is not used for RecordIO.", self._job.places.of("dataset", name, key), key)
+            self._converters[name] = self._start(self._job.config.dataset[name])
         return self._converters[name]
 
     def close(self) -> None:
@@ -76,7 +71,7 @@ class Feeds:
         dataset, converter = self._job.config.dataset[name], self.converter(name)
         assert converter is not None
         files, seed, rows, bad = files_of(self._job, dataset), (self._job.config.seed, 0), 0, 0
-        declared = _names(_declared_outputs(dataset)) or None
+        declared = output_names(_declared_outputs(dataset)) or None
         converter.begin()
         if converter.whole:
             stream = ((None, samples) for samples in converter.stream(files, seed))
@@ -99,6 +94,16 @@ class Feeds:
                 f"{place}: {converter.name} gives no sample for dataset {quote(name)}. Check it, and data_path."
             )
 
+    def _start(self, dataset: Dataset) -> Converter | None:
+        if dataset.log:
+            return _of_log(self._job, dataset)
+        if dataset.format != "recordio":
+            return self._converter_of(dataset)
+        for key in ("data_converter", "pipe_command"):
+            if getattr(dataset, key):
+                log.info("%s: %s is not used for RecordIO.", self._job.places.of("dataset", dataset.name, key), key)
+        return None
+
     def _resolve(self, dataset: Dataset) -> Feed:
         if dataset.features:
             return Feed(dataset)
@@ -112,7 +117,7 @@ class Feeds:
             if dataset.outputs:
                 problem = "outputs names what a reader, a command or RecordIO gives. For slot text, use sparse_slots."
                 raise self._job.places.error(("dataset", dataset.name, "outputs"), problem)
-            return Feed(dataset, None, _names(declared))
+            return Feed(dataset, None, output_names(declared))
         dataset = dataset.model_copy(update={"format": "recordio"})
         if declared:
             return _feed(dataset, None, declared, inferred=False)
@@ -166,15 +171,11 @@ def _feed(dataset: Dataset, converter: Converter | None, outputs: Outputs, infer
         "sparse_slots": tuple(output for output in outputs if isinstance(output, str)),
         "dense_slots": tuple(output for output in outputs if isinstance(output, DenseSlot)),
     }
-    return Feed(dataset.model_copy(update=slots), converter, _names(outputs), inferred)
+    return Feed(dataset.model_copy(update=slots), converter, output_names(outputs), inferred)
 
 
 def _declared_outputs(dataset: Dataset) -> Outputs:
     return dataset.outputs or (*dataset.dense_slots, *dataset.sparse_slots)
-
-
-def _names(outputs: Outputs) -> tuple[str, ...]:
-    return tuple(output if isinstance(output, str) else output.name for output in outputs)
 
 
 def files_of(job: Job, dataset: Dataset) -> list[DataFile]:

@@ -82,8 +82,9 @@ class Fit:
         task, epoch = self._task, self.epoch - 1
         if not task.exports or epoch < 0 or self._pass.batches:
             return
-        due = self.finished or self.epoch % (task.runner.save_inference_interval or 1) == 0
-        if due := due and not task.exports.has(name := self._epoch_name(epoch), epoch):
+        name, in_turn = self._epoch_name(epoch), self.epoch % (task.runner.save_inference_interval or 1) == 0
+        due = (self.finished or in_turn) and not task.exports.has(name, epoch)
+        if due:
             if self._saved == self.epoch and (path := task.shelf.epoch_path(name)) and is_checkpoint(path):
                 task.exports.export(Checkpoint.open(path), name)
             else:
@@ -116,11 +117,11 @@ class Fit:
     def _shrink(self) -> None:
         """At an epoch's start, so that the checkpoint before it holds what was validated."""
         age = self._age()
-        for ledger in self._network.bounded if age > self._shrinks else ():
-            evicted = count(sum(ledger.shrink() for _ in range(age - self._shrinks)), "row")
-            log.info(
-                "Table %s: evicted %s, kept %s.", quote(ledger.table.group.name), evicted, f"{len(ledger.table):,}"
-            )
+        if age > self._shrinks:
+            for ledger in self._network.bounded:
+                evicted = count(sum(ledger.shrink() for _ in range(age - self._shrinks)), "row")
+                name, kept = quote(ledger.table.group.name), len(ledger.table)
+                log.info("Table %s: evicted %s, kept %s.", name, evicted, f"{kept:,}")
         self._shrinks = age
 
     def _train(self, stop: StopRequest, name: str | None = None) -> Pass:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 T = TypeVar("T")
+_CHOOSES = "the model chooses among items"
 
 
 def held_share(runner: Runner) -> float | None:
@@ -44,16 +45,12 @@ def vocabulary_for(
     job: Job, runner: Runner, source: Source, model: Chooser, start: object, trained: Blueprint | None
 ) -> Vocabulary:
     """A run that resumes keeps its own. One that goes on from a whole model adds to that model's."""
-    if runner.periods or not runner.trains:
-        key, problem = (
-            (
-                "periods",
-                "its items are counted once, so later periods' could never be chosen. Fine-tune on each instead.",
-            )
-            if runner.periods
-            else ("init_model_path", "Paddle's weights do not tell what its items are. Fine-tune from them first.")
-        )
-        raise job.places.error(("runner", runner.name, key), f"the model chooses among items, and {problem}")
+    if runner.periods:
+        problem = "its items are counted once, so later periods' could never be chosen. Fine-tune on each instead."
+        raise job.places.error(("runner", runner.name, "periods"), f"{_CHOOSES}, and {problem}")
+    if not runner.trains:
+        problem = "Paddle's weights do not tell what its items are. Fine-tune from them first."
+        raise job.places.error(("runner", runner.name, "init_model_path"), f"{_CHOOSES}, and {problem}")
     if isinstance(start, Shelf) and (own := _latest(start, vocabulary_of)):
         return own
     earlier = trained.vocabulary if trained and runner.init_model_path else None

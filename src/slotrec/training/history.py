@@ -18,7 +18,8 @@ def remember(history: list[dict[str, Any]], result: Pass, curve: Sequence[tuple[
     if result.training:
         points = [(0, 0.0)]
         for point in curve:
-            points += [point] * (point[0] - points[-1][0] >= result.rows / _POINTS)
+            if point[0] - points[-1][0] >= result.rows / _POINTS:
+                points.append(point)
         entry["losses"] = [[rows, round((loss - a) / (rows - n), 6)] for (n, a), (rows, loss) in pairwise(points)]
     same = [each for each in history if (each["epoch"], each["training"]) == (result.epoch, result.training)]
     if same and result.training:  # resumed at its very end

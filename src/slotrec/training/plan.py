@@ -22,7 +22,7 @@ from slotrec.tables import group_tables
 from slotrec.training.blueprint import Blueprint, ModelChoice, differences
 from slotrec.training.compute import check_device
 from slotrec.training.datasets import declared_schema, open_source
-from slotrec.training.feeds import Feeds
+from slotrec.training.feeds import Feed, Feeds
 from slotrec.training.fitted import held_share, transform_for, vocabulary_for
 from slotrec.training.leaks import check_scored
 from slotrec.training.origins import Importer, find_origin
@@ -75,31 +75,20 @@ def _plan(
     importer: Importer,
 ) -> Task:
     """A runner with periods always resumes: what restarts it must not start its history again."""
-    dataset = (feed := feeds[phase.dataset_name]).dataset
-    shelf = _shelf(job, runner, phase, earlier, resume)
+    feed = feeds[phase.dataset_name]
+    dataset, shelf = feed.dataset, _shelf(job, runner, phase, earlier, resume)
     resumes, started = _start(runner, shelf, earlier, resume)
     origin, trained = None, None
     if not resumes:  # a run that resumes has no more use for its warm start
         others = [task for task in earlier if task.runner is not runner]
         origin, trained = find_origin(job, runner, phase, choice, others, importer)
+    start = shelf if resumes else origin
     if runner.trains or trained is None:
-        options = model_options(job, choice.model.Config, choice.defaults)
-        transform = (
-            transform_for(job, runner, feed, choice, shelf if resumes else origin, trained)
-            if dataset.features
-            else None
-        )
-        schema = transform.schema if transform else declared_schema(job, dataset, choice.model.labels)
-        blueprint = Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform, log=dataset.log)
+        blueprint = _new_blueprint(job, runner, feed, choice, start, trained)
     else:
         blueprint = trained
         _report_overruled_options(job, choice, trained)
-    try:
-        model = blueprint.build(job.config.seed)
-        group_tables(model.tables, blueprint.schema)
-    except ConfigError as error:
-        problem = f"model {quote(choice.name)}: {error}{_LOG_SLOTS if dataset.log and 'slot' in str(error) else ''}"
-        raise job.places.error(("phase", phase.name, "model"), problem) from None
+    model = _built(job, phase, blueprint)
     if runner.trains:
         _check_tasks(job, phase, blueprint, model)
         _report_unread_slots(job, phase, blueprint, model)
@@ -118,10 +107,32 @@ def _plan(
         check_scored(job, dataset, [job.config.dataset[task.phase.dataset_name] for task in earlier])
     source = open_source(job, feed, blueprint, model, Holdout(share, False) if share else None, runner.trains)
     if isinstance(model, Chooser) and not blueprint.vocabulary:
-        vocabulary = vocabulary_for(job, runner, source, model, shelf if resumes else origin, trained)
-        model = (blueprint := dataclasses.replace(blueprint, vocabulary=vocabulary)).build(job.config.seed)
+        vocabulary = vocabulary_for(job, runner, source, model, start, trained)
+        blueprint = dataclasses.replace(blueprint, vocabulary=vocabulary)
+        model = blueprint.build(job.config.seed)
     tuning = Tuning.plan(job, runner, model, partial(_first_batch, source, model)) if runner.trains else Tuning()
     return Task(runner, phase, blueprint, source, validation, shelf, origin, resumes, started, tuning)
+
+
+def _new_blueprint(
+    job: Job, runner: Runner, feed: Feed, choice: ModelChoice, start: object, trained: Blueprint | None
+) -> Blueprint:
+    dataset, options = feed.dataset, model_options(job, choice.model.Config, choice.defaults)
+    transform = transform_for(job, runner, feed, choice, start, trained) if dataset.features else None
+    schema = transform.schema if transform else declared_schema(job, dataset, choice.model.labels)
+    return Blueprint(choice, options, schema, dataset.padding, dataset.hash_ids, transform, log=dataset.log)
+
+
+def _built(job: Job, phase: Phase, blueprint: Blueprint) -> Model:
+    """What the model or its tables refuse is told at the phase's line."""
+    try:
+        model = blueprint.build(job.config.seed)
+        group_tables(model.tables, blueprint.schema)
+    except ConfigError as error:
+        advice = _LOG_SLOTS if job.config.dataset[phase.dataset_name].log and "slot" in str(error) else ""
+        problem = f"model {quote(blueprint.choice.name)}: {error}{advice}"
+        raise job.places.error(("phase", phase.name, "model"), problem) from None
+    return model
 
 
 def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
@@ -133,11 +144,8 @@ def _report_unread_slots(job: Job, phase: Phase, blueprint: Blueprint, model: Mo
 
 
 def _check_tasks(job: Job, phase: Phase, blueprint: Blueprint, model: Model) -> None:
-    if (
-        len(labels := blueprint.schema.labels) > model.tasks
-        and blueprint.choice.code is None
-        and model.labels != "none"
-    ):
+    labels = blueprint.schema.labels
+    if len(labels) > model.tasks and blueprint.choice.code is None and model.labels != "none":
         problem = f"model {quote(blueprint.choice.name)} has one output, and there are {len(labels)} labels."
         raise job.places.error(("phase", phase.name, "model"), f"{problem} Use one of {listing(MANY_LABELS)}.")
 

@@ -120,7 +120,7 @@ class NetworkScorer(Scorer):
     def _names(self) -> tuple[str, ...]:
         if places := self.network.model.places:
             return tuple(f"prediction_{place}" for place in range(1, places + 1))
-        if not self.tasks[1:]:
+        if len(self.tasks) <= 1:
             return ("prediction",)
         labels = self.blueprint.schema.labels
         names = tuple(f"prediction_{labels[task.column(labels)]}" for task in self.tasks)

@@ -90,9 +90,8 @@ class StartupStage:
                     task.shelf.start_afresh()
                 for ledger in network.bounded:
                     ledger.adopt()
-        context.resources.enter_context(
-            context.stop.listening(context.stop_readers)
-        )  # from here on there is something to save
+        # From here on there is something to save.
+        context.resources.enter_context(context.stop.listening(context.stop_readers))
 
     def _resume(self, task: Task, fit: Fit) -> None:
         if (latest := task.shelf.latest()) is None:

@@ -36,9 +36,8 @@ def table_of(job: Job, dataset: Dataset, transform: Transform) -> Table:
     trained = transform.recipe.labels
     names = list(trained) if set(dataset.label or trained) == set(trained) else dataset.label or ()
     labels = {name: dataset.label_rules.get(name, rule) for name, rule in zip(names, trained.values(), strict=False)}
-    if len(names) != len(trained) or [rule.real for rule in labels.values()] != [
-        rule.real for rule in trained.values()
-    ]:
+    ours, theirs = ([rule.real for rule in rules.values()] for rules in (labels, trained))
+    if len(names) != len(trained) or ours != theirs:
         problem = f"the model was trained for the labels {listing(trained)}."
         raise job.places.error(("dataset", dataset.name, "label"), f"{problem} Declare as many, of the same kinds.")
     header = dataset.header if "header" in dataset.model_fields_set else transform.recipe.header
@@ -62,7 +61,8 @@ def fitted(job: Job, feed: Feed, recipe: Recipe, holdout: float | None, earlier:
         with closing(iter(source(transform, feed.files(job)).read(order, threads=2 * usable_cores()))) as batches:
             for batch, _ in batches:
                 yield batch
-                if (rows := rows + len(batch)) >= (dataset.fit_rows or rows + 1):
+                rows += len(batch)
+                if dataset.fit_rows and rows >= dataset.fit_rows:
                     return
 
     if not (files := feed.keep(source(Transform(recipe), feed.files(job)).files)):

@@ -52,7 +52,8 @@ class Task:
         """Each pass has a file of its own. A runner's only pass has the name as it is written."""
         if not (path := self.runner.runner_result_dump_path):
             return None
-        path += f"_{self.phase.name}" * (len(self.runner.phases) > 1)
+        if len(self.runner.phases) > 1:
+            path += f"_{self.phase.name}"
         if checkpoint is None:
             return Path(f"{path}_epoch_{epoch}")
         return Path(f"{path}_epoch_{Path(checkpoint).name}" if len(self.checkpoints()) > 1 else path)

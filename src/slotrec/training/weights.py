@@ -109,9 +109,8 @@ def take_weights(network: Network, origin: Checkpoint | Foreign, tuning: Tuning)
         loaded: dict[str, NDArray[np.bool_] | None] = dict.fromkeys(_names(network.model))
     else:
         weights = Weights.of(origin, network) if isinstance(origin, Checkpoint) else origin.read(network)
-        loaded = dict(_load_dense(network, weights, tuning.reset)) | dict.fromkeys(
-            _load_tables(network, weights, tuning)
-        )
+        loaded = dict(_load_dense(network, weights, tuning.reset))
+        loaded |= dict.fromkeys(_load_tables(network, weights, tuning))
         _check(network, origin, weights, loaded, tuning)
     network.freeze({name: part for name, part in loaded.items() if name in tuning.frozen})
     sizes = {name: f" ({count(len(table), 'row')})" for table in network.tables for name in table.group.specs}
@@ -153,7 +152,9 @@ def _load_tables(network: Network, weights: Weights, tuning: Tuning) -> list[str
     names = [name for name, dim in weights.dims.items() if name not in tuning.reset and specs[name].dim == dim]
     for table in network.tables:
         table.clear()
-    for shard in weights.shards() if names else ():
+    if not names:
+        return []
+    for shard in weights.shards():
         for table in network.tables:
             if found := [key for name in names if name in table.group.specs and (key := f"{name}/weights") in shard]:
                 table.restore({key: shard[key] for key in ("ids", "spaces", *found)})

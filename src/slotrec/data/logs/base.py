@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from slotrec.core import Ragged
 from slotrec.core.lines import clean_lines
-from slotrec.data.samples import Column, Outputs, Samples
+from slotrec.data.samples import Column, Outputs, Samples, output_names
 from slotrec.data.splits import Text
 
 QUERIES_AT_ONCE = 512
@@ -27,14 +27,13 @@ class TextLines:
 
     @classmethod
     def of(cls, text: Text) -> "TextLines":
-        (starts, lines), faults = clean_lines(raw := text.data[: text.size].tobytes()), {}
+        raw, faults = text.data[: text.size].tobytes(), {}
+        starts, lines = clean_lines(raw)
         if b"\0" in raw or not _is_utf8(raw):
             for number, line in enumerate(lines):
                 if b"\0" in line or not _is_utf8(line):
-                    faults[number], lines[number] = (
-                        "this is not UTF-8 text.\nSave it so, or set the dataset's encoding.",
-                        b"",
-                    )
+                    faults[number] = "this is not UTF-8 text.\nSave it so, or set the dataset's encoding."
+                    lines[number] = b""
         return cls(
             pc.utf8_trim_whitespace(pa.array(lines, pa.binary()).cast(pa.string())), np.array(starts, np.int64), faults
         )
@@ -43,7 +42,7 @@ class TextLines:
 def samples_of(outputs: Outputs, slots: Mapping[str, Ragged | NDArray[Any]]) -> Samples:
     """An array has a value, or a row of values, for each sample."""
     columns = []
-    for name in (output if isinstance(output, str) else output.name for output in outputs):
+    for name in output_names(outputs):
         if isinstance(own := slots[name], Ragged):
             columns.append(Column(name, own.values, own.lengths))
         else:

@@ -63,7 +63,8 @@ def read_events(files: Sequence[DataFile], dataset: Dataset) -> Events:
     )
     least = dataset.interactions.min_rating if dataset.interactions else None
     ids, firsts, places = np.unique(users, return_index=True, return_inverse=True)
-    order, by_first = np.lexsort((*[ticks] * bool(ticks.any()), times, firsts[places])), np.argsort(firsts)
+    by_time = (ticks, times) if ticks.any() else (times,)
+    order, by_first = np.lexsort((*by_time, firsts[places])), np.argsort(firsts)
     is_low = ratings[order].astype(np.float32) < np.float32(-np.inf if least is None else least)
     kept, low = (
         Ragged.from_lengths(items[own], np.bincount(places[own], minlength=ids.size)[by_first])

@@ -17,7 +17,7 @@ from slotrec.data.logs.base import QUERIES_AT_ONCE, samples_of
 from slotrec.data.logs.events import Events, parts_of, read_events
 from slotrec.data.logs.negatives import Unhad
 from slotrec.data.reading import BAD_LINES_SHOWN
-from slotrec.data.samples import Converter, Outputs, Samples, Seed
+from slotrec.data.samples import Converter, Samples, Seed
 from slotrec.features.cells import Ids
 
 log = logging.getLogger("slotrec")
@@ -58,15 +58,20 @@ class SequenceRows(Converter):
         )
         self._held: tuple[tuple[DataFile, ...], Targets] | None = None
         self._lock = threading.Lock()
-        self.outputs: Outputs = (
-            *["user"] * (keys.user is not False),
-            *["history"] * bool(keys.history and not self._list),
-            "item",
-        )
+        self.outputs = tuple(self._outputs())
+
+    def _outputs(self) -> Iterator[str | DenseSlot]:
+        if self._keys.user is not False:
+            yield "user"
+        if self._keys.history and not self._list:
+            yield "history"
+        yield "item"
         if self._list:
-            self.outputs += (DenseSlot("labels", (self._list,)),)
-        elif self._labelled or (self._scored and not keys.repeats):
-            self.outputs += ("label" if self._labelled else "seen",)
+            yield DenseSlot("labels", (self._list,))
+        elif self._labelled:
+            yield "label"
+        elif self._scored and not self._keys.repeats:
+            yield "seen"
 
     def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:
         return (part.texts[slot] for part in parts_of([*self._earlier, *files], self._dataset) if slot in part.texts)
@@ -93,23 +98,25 @@ class SequenceRows(Converter):
         ends = events.items.offsets[1:]
         targets = Targets(events, np.arange(ends.size), ends, ends, ends)
         for start in range(0, ends.size, QUERIES_AT_ONCE):
-            slots = self._slots(
-                targets, users := targets.users[start : start + QUERIES_AT_ONCE], not self._keys.repeats
-            )
+            users = targets.users[start : start + QUERIES_AT_ONCE]
+            slots = self._slots(targets, users, not self._keys.repeats)
             if events.low and not self._keys.repeats:
                 slots["seen"] = slots["seen"].joined(events.low.take(users))
             yield Batch.of_slots(slots | {"user": Ragged.from_array(slots["user"])})
 
     def _targets(self, files: Sequence[DataFile]) -> Targets:
         keys, events = self._keys, read_events(files, self._dataset)
-        own, first = events.items.lengths, int(bool(keys.history) and not self._list and self._threshold is None)
+        own = events.items.lengths  # without the earlier ones
         if keys.earlier_path:
             events = _after(read_events(self._earlier, self._dataset), events)
-        (begins, ends), unit = (events.items.offsets[:-1], events.items.offsets[1:]), self._list or 1
+        begins, ends, unit = events.items.offsets[:-1], events.items.offsets[1:], self._list or 1
+        # A user's targets are its items from `low` to before `high`, which are cut from the end into rows of `width`.
         furthest, nearest = _ENDS[keys.part]
-        low = np.maximum(ends - (furthest * unit if furthest else own), begins + (first and not keys.earlier_path))
-        high, (least, most) = ends - nearest * unit, (round(share * own.size) for share in keys.span)
+        first_is_history = "history" in self.outputs and self._threshold is None and not keys.earlier_path
+        low = np.maximum(ends - (furthest * unit if furthest else own), begins + first_is_history)
+        high = ends - nearest * unit
         width = self._list or (own.max(initial=1) if keys.earlier_path and not self._labelled else keys.stride)
+        least, most = (round(share * own.size) for share in keys.span)
         rows = np.maximum(-(-(high - low) // width), 0)[least:most]
         users = np.repeat(np.arange(least, most), rows)
         stops = high[users] - (np.repeat(rows.cumsum(), rows) - 1 - np.arange(users.size)) * width
@@ -122,9 +129,12 @@ class SequenceRows(Converter):
 
     def _tell(self, targets: Targets, without: int, users: int) -> None:
         events, who = targets.events, "user" if "user" in self.outputs else "session"
-        remarks = [f"{count(events.below, 'event')} under min_rating left out"] * bool(events.below)
-        remarks += [f"{count(without, who)} with too few items to give a row"] * bool(without)
-        log.info("%s: %s.", self.name, "; ".join([f"{count(users, who)}, part {self._keys.part}", *remarks]))
+        remarks = [f"{count(users, who)}, part {self._keys.part}"]
+        if events.below:
+            remarks.append(f"{count(events.below, 'event')} under min_rating left out")
+        if without:
+            remarks.append(f"{count(without, who)} with too few items to give a row")
+        log.info("%s: %s.", self.name, "; ".join(remarks))
         if "seen" in self.outputs and targets.users.size:
             seen = events.items.runs(events.items.offsets[targets.users], targets.known)
             last = np.repeat(events.items.values[targets.stops - 1], seen.lengths)

@@ -46,7 +46,8 @@ class TextRows(Converter):
         assert dataset.text is not None
         self.name, self._keys, self._files = f"dataset {quote(dataset.name)}", dataset.text, files
         self.outputs, self._lock = _OUTPUTS[dataset.text.lines], threading.Lock()
-        self.if_no_rows = "no line has two words that reach min_count. Lower that" * (dataset.text.lines == "prose")
+        if dataset.text.lines == "prose":
+            self.if_no_rows = "no line has two words that reach min_count. Lower that"
         self._counts: tuple[Ids, NDArray[np.float64]] | None = None
 
     def spellings(self, files: Sequence[DataFile], slot: str) -> Iterator[Any]:

@@ -32,9 +32,8 @@ def parse(run: Run, sheet: Sheet, columns: Mapping[str, int]) -> Chunk:
             raise
         assert table.num_rows == len(run)
     found = {name: table[str(place)].combine_chunks() for name, place in columns.items()}
-    if (
-        sheet.quoting and _has(run.text, b'"') and _has(run.text, f'{sheet.delimiter} "'.encode())
-    ):  # quotes after a space, which Arrow leaves
+    # Arrow leaves quotes that come after a space.
+    if sheet.quoting and _has(run.text, b'"') and _has(run.text, f'{sheet.delimiter} "'.encode()):
         found = {name: pc.replace_substring_regex(own, r'^ +"(.*)" *$', r"\1") for name, own in found.items()}
     return Chunk(found, len(run), run.place, bad, run.blank)
 

@@ -119,9 +119,9 @@ class _Scan:
         if state[k.WRONG] >= 0:
             raise DataError(f"{locate(self._file, offset + int(state[k.WRONG]))}: {_OPEN_QUOTE}")
         (starts, ends), size = self._spans[:, : state[k.RECORDS]], int(state[k.POSITION])
-        long = starts[ends - starts > LONGEST_LINE].tolist() + [size] * (
-            not self.full and len(text) - size > LONGEST_LINE
-        )
+        long = starts[ends - starts > LONGEST_LINE].tolist()
+        if not self.full and len(text) - size > LONGEST_LINE:  # a record that has not ended yet
+            long.append(size)
         if long and any(end in text[long[0] :][:LONGEST_LINE].tobytes() for end in b"\r\n"):
             raise DataError(f"{locate(self._file, offset + long[0])}: {_OPEN_QUOTE}")
         if long:
