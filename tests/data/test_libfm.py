@@ -1,6 +1,7 @@
 import pytest
-from support import read, refused
+from support import read, refused, write
 
+import slotrec
 from slotrec.core import DataError, Schema
 
 LIBFM = Schema(("features",), (), ("label",))
@@ -50,3 +51,14 @@ def test_a_bad_line_is_named_with_its_cause(line, cause):
 def test_three_classes_are_not_read_as_two():
     with refused(DataError, "both 0 and -1"):
         read_libfm(CLEAN + "0 1:1\n")
+
+
+def test_a_model_takes_libfm_whatever_other_datasets_its_config_has():
+    write("train.libfm", "1 3:0.5 7:1\n0 4:1\n")
+    datasets = [{"name": "train", "data_path": "train.libfm"}, {"name": "other", "data_path": "-", "sparse_slots": "a"}]
+    runner = {"name": "train", "save_checkpoint_path": "ck"}
+    slotrec.run({"dataset": datasets, "phase": [{"name": "train", "model": "fm"}], "runner": [runner]})
+    model = slotrec.load("ck")
+    assert (
+        model.predict("train.libfm").tolist() == model.predict([{"features": {3: 0.5, 7: 1}}, {"features": 4}]).tolist()
+    )

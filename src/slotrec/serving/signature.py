@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from slotrec.features import Transform
 
 
+Origin = Literal["slot", "libfm", "samples"]  # the last is a reader, a command or RecordIO
+
+
 @dataclass(frozen=True, kw_only=True)
 class Signature:
     """names: of its predictions. places: whether those are of the places of a list.
@@ -24,7 +27,7 @@ class Signature:
     schema: Schema
     names: tuple[str, ...]
     places: bool = False
-    origin: Literal["slot", "libfm", "samples"] = "slot"
+    origin: Origin = "slot"
     padding: int | None = None
     hash_ids: bool = False
     transform: "Transform | None" = None

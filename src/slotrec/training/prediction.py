@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from slotrec.metrics.base import Arrays, Metric
 from slotrec.metrics.click import ClickMetrics, TaskMetrics
 from slotrec.models.chooser import Chooser
 from slotrec.serving.scoring import Scorer, Top, Values, completed, finite
-from slotrec.serving.signature import Signature
+from slotrec.serving.signature import Origin, Signature
 from slotrec.training.blueprint import Blueprint, ModelChoice
 from slotrec.training.compute import Compute
 from slotrec.training.datasets import id_rules
@@ -50,9 +50,9 @@ class NetworkScorer(Scorer):
         ]
         self.signature = Signature(
             model=blueprint.choice.name, schema=blueprint.schema, names=self._names(), places=bool(model.places),
-            origin=self._origin(), padding=blueprint.padding, hash_ids=blueprint.hash_ids, log=blueprint.log,
+            padding=blueprint.padding, hash_ids=blueprint.hash_ids, log=blueprint.log,
             transform=blueprint.transform, rules=id_rules(model, blueprint.schema), optional=(*model.optional, *unread),
-            aligned=model.aligned, longest=model.longest,
+            aligned=model.aligned, longest=model.longest, origin=_origin(blueprint, checkpoint),
             item_slot=model.item_slot if isinstance(model, Chooser) else "",
             choices=Choices(model.choices.slot, model.choices.attributes) if isinstance(model, Chooser) else None,
         )  # fmt: skip
@@ -126,10 +126,17 @@ class NetworkScorer(Scorer):
         names = tuple(f"prediction_{labels[task.column(labels)]}" for task in self.tasks)
         return names if len(set(names)) == len(names) else tuple(f"prediction_{task.output}" for task in self.tasks)
 
-    def _origin(self) -> Literal["slot", "libfm", "samples"]:
-        datasets = self._checkpoint.manifest["config"]["dataset"].values() if self._checkpoint else ()
-        keys = {key for dataset in datasets for key, value in dataset.items() if value}
-        if self.blueprint.schema.sparse == ("features",) and not keys & {"sparse_slots", "outputs"}:
-            return "libfm"
-        records = any(str(dataset.get("format")).lower() == "recordio" for dataset in datasets)
-        return "samples" if records or keys & {"data_converter", "pipe_command"} else "slot"
+
+def _origin(blueprint: Blueprint, checkpoint: Checkpoint | None) -> Origin:
+    """By the stored keys of the dataset that it was trained on. Before its first pass has ended, by those of all."""
+    manifest = checkpoint.manifest if checkpoint else {"config": {"dataset": {}}}
+    trained = {each["dataset"] for each in manifest.get("history", ()) if each["training"]}
+    datasets = [own for name, own in manifest["config"]["dataset"].items() if name in trained or not trained]
+
+    def have(*keys: str) -> bool:
+        return any(dataset.get(key) for dataset in datasets for key in keys)
+
+    if blueprint.schema.sparse == ("features",) and not have("sparse_slots", "outputs"):
+        return "libfm"
+    records = any(str(dataset.get("format")).lower() == "recordio" for dataset in datasets)
+    return "samples" if records or have("data_converter", "pipe_command") else "slot"
