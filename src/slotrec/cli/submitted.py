@@ -8,11 +8,16 @@ import tempfile
 from pathlib import Path
 
 from slotrec.cli import main
-from slotrec.cluster.kubernetes import ORDER
+from slotrec.cluster.kubernetes import ORDER, ORDER_VERSION
+from slotrec.core import ConfigError
 
 
 def run(mounted: Path) -> None:
     order = json.loads((mounted / ORDER).read_text())
+    if (version := order.get("version", 1)) != ORDER_VERSION:
+        problem = f"the job's order has format version {version}, and this slotrec reads version {ORDER_VERSION}."
+        print(f"ConfigError: {problem}\nUpgrade slotrec in the docker_image.", file=sys.stderr)
+        sys.exit(ConfigError.exit_code)
     with tempfile.TemporaryDirectory(prefix="slotrec-job-") as folder:
         root = Path(folder, "files")
         shutil.copytree(mounted / "files", root)  # a ConfigMap is links, and cannot be written to

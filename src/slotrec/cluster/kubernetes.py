@@ -22,7 +22,7 @@ from slotrec.core import ConfigError, TrainingError
 from slotrec.core.remote import is_url
 from slotrec.core.wording import listing, printable, quote
 
-ORDER = "order.json"  # in the ConfigMap: what to run
+ORDER, ORDER_VERSION = "order.json", 1  # in the ConfigMap: what the image's slotrec is to run
 
 _MOUNTED, _HOME, _RAY_VERSION = "/slotrec/job", "/home/slotrec", "2.61.0"
 _USER = 1000  # the Dockerfile's
@@ -154,7 +154,7 @@ def _files(job: Job, backend: Backend, overrides: list[str]) -> dict[str, bytes]
     root = Path(os.path.commonpath([cwd, *(path.parent for path in paths), *([] if shared else [workspace])]))
     order = {
         "config": str(config.relative_to(root)), "cwd": str(cwd.relative_to(root)), "overrides": overrides,
-        "workspace": job.config.workspace if shared else str(workspace.relative_to(root)),
+        "workspace": job.config.workspace if shared else str(workspace.relative_to(root)), "version": ORDER_VERSION,
     }  # fmt: skip
     files = {f"files/{path.relative_to(root).as_posix()}": content for path, content in contents.items()}
     return {ORDER: json.dumps(order).encode(), "empty.yaml": b"{}\n", **files}
