@@ -1,0 +1,128 @@
+"""The manual's commands, run as they are written there."""
+
+import json
+import logging
+import re
+import shlex
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import typer
+from servers import Server
+from sheets import as_csv, shop
+from support import PROJECT, click_job, click_lines, write
+from typer.testing import CliRunner
+
+from slotrec.cli import app
+
+PAGES = {path.stem: path for path in [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+def commands_of(block):
+    """Each as its words."""
+    lines = (part for line in block.replace("\\\n", " ").splitlines() for part in line.split(" && "))
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+class Shell:
+    """`serve` gets a process and a free port. The other commands of slotrec's run in this process."""
+
+    def __init__(self, stack):
+        self._stack, self.server = stack, None
+
+    def __call__(self, *blocks):
+        """What each command prints."""
+        return [self._run(*words) for block in blocks for words in commands_of(block)]
+
+    def _run(self, program, *arguments):
+        if program == "curl":
+            if not shutil.which("curl"):
+                pytest.skip("curl is absent")
+            own = [word.replace("localhost:8000", f"127.0.0.1:{self.server.port}") for word in arguments]
+            done = subprocess.run(["curl", "--noproxy", "*", "--fail", *own], capture_output=True, check=True)
+            return json.loads(done.stdout)
+        assert program == "slotrec"
+        if arguments[0] == "serve":
+            self.server = self._stack.enter_context(Server(*(word for word in arguments[1:] if word != "&")))
+            return self.server.get("/healthz")
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+
+@pytest.fixture
+def shell(monkeypatch):
+    log = logging.getLogger("slotrec")
+    for name in ("handlers", "propagate"):  # which the commands set
+        monkeypatch.setattr(log, name, getattr(log, name))
+    with ExitStack() as stack:
+        yield Shell(stack)
+
+
+def last_auc(printed):
+    return float(re.findall(r" auc=(\S+)", printed)[-1])
+
+
+def write_tables():
+    for name, rows in (("train", 600), ("test", 300), ("new", 5)):
+        write(f"{name}.csv", as_csv(shop(rows, rows) | {"id": list(range(rows))}))
+
+
+def test_the_tutorial(shell):
+    exec(blocks("tutorial", "python")[0], {})
+    _, checked, trained, linear, *_, predicted, ranked = shell(*blocks("tutorial", "sh"))
+    assert "user: categorical" in Path("job.yaml").read_text() and "can be read" in checked
+    assert last_auc(trained) > 0.78 and last_auc(linear) < 0.6
+    assert Path("scores.csv").read_text().splitlines()[0] == "user,genre,prediction"
+    assert "Calibration" in Path("report.html").read_text()
+    assert predicted["predictions"][0] > 0.7 and [each["index"] for each in ranked["results"]] == [1]
+
+
+def test_the_readme(shell):
+    """Installing is for .ci/run and the tests of a release, and the demo has a test with a terminal."""
+    tables, slots, serving = (block for block in blocks("README", "sh") if not block.startswith("pip "))
+    others = [words for block in blocks("README", "sh") if block.startswith("pip ") for words in commands_of(block)]
+    assert {" ".join(words) for words in others if words[0] != "pip"} <= {"slotrec demo", "pytest"}
+    write_tables()
+    *_, predictions = shell(tables)
+    assert len(predictions.splitlines()) == 1 + 5
+    assert shell(*re.findall(r"`(slotrec report .*?)`", PAGES["README"].read_text())) == ["report.html\n"]
+    write("job.yaml", blocks("README", "yaml")[0])
+    write("train.txt", blocks("README", "text")[0] + click_lines(3000))
+    write("test.txt", click_lines(300, 1))
+    checked, trained = shell(slots)
+    assert "3,001 rows" in checked and "test/test epoch 1" in trained
+    shell(serving)
+    assert 0 < shell.server.predict([{"user": 77, "item": 1203, "tag": [3, 12], "price": 0.25}])[0] < 1
+
+
+def test_the_commands_for_a_table_and_its_bundle(shell):
+    write_tables()
+    shell(blocks("init", "sh")[0])
+    _, predictions, health = shell(blocks("bundles", "sh")[0])
+    from_checkpoint = [float(line.split(",")[1]) for line in Path("scores.csv").read_text().split()[1:]]
+    assert list(map(float, predictions.split()[1:])) == pytest.approx(from_checkpoint, abs=1e-5)
+    assert health == {"status": "ok"}
+
+
+def test_the_commands_for_records(shell):
+    click_job()
+    _, trained = shell(*blocks("recordio", "sh"))
+    assert "[600 rows" in trained and "[300 rows" in trained
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "\nslotrec " in "\n".join(["", *blocks(page, "sh")])])
+def test_every_command_that_a_page_shows_is_understood(page):
+    for program, *words in (words for block in blocks(page, "sh") for words in commands_of(block)):
+        if program == "slotrec":
+            command = typer.main.get_command(app)
+            while words and words[0] in getattr(command, "commands", ()):
+                command = command.commands[words.pop(0)]
+            assert command.make_context("slotrec", [word for word in words if word != "&"]).args == []
