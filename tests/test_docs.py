@@ -7,6 +7,7 @@ import pytest
 from servers import Server, exported
 from sheets import as_csv, cells_of, shop
 from support import PROJECT, click_job, click_lines, refused, write
+from surface import MEMBERS
 
 import slotrec
 from slotrec import metrics, models, reader, recordio
@@ -61,6 +62,8 @@ def test_every_public_name_is_listed():
     fields = (field.name for field in dataclasses.fields(slotrec.Pass))
     names = {name for package in (slotrec, models, metrics, reader, recordio) for name in package.__all__}
     assert {*names, *fields} - code_words("api") == set()
+    members = {name for names in MEMBERS.values() for name in names.split()} - {"()"}
+    assert members - code_words("api", "own-models", "recordio", "python-readers", "task-master") == set()
     assert {*reader.__all__, *recordio.__all__} - code_words("python-readers", "recordio", "task-master") == set()
 
 

@@ -8,9 +8,10 @@ import pytest
 import torch
 from support import SCHEMA, random_batch
 
-from slotrec.models import MLP, Dropout, pairwise
+from slotrec.models import MLP, Dropout
 from slotrec.models.arithmetic import Arithmetic
 from slotrec.models.catalog import BUILT_IN
+from slotrec.models.layers import pairwise
 from slotrec.tables import Rule
 from slotrec.training.blueprint import Blueprint, ModelChoice
 from slotrec.training.compute import Compute

@@ -1,13 +1,12 @@
 """The stored format, and the folders that a run keeps its checkpoints in."""
 
-from slotrec.checkpoint.format import FORMAT_VERSION, Checkpoint, is_checkpoint
+from slotrec.checkpoint.format import Checkpoint, is_checkpoint
 from slotrec.checkpoint.remote_shelf import RemoteShelf
 from slotrec.checkpoint.shelf import BEST, Shelf, find_checkpoints, open_checkpoints
 from slotrec.checkpoint.tables import ledger_parts, restore_ledgers, restore_tables, table_parts
 
 __all__ = [
     "BEST",
-    "FORMAT_VERSION",
     "Checkpoint",
     "RemoteShelf",
     "Shelf",

@@ -1,7 +1,7 @@
 """Streaming metrics whose states merge across workers."""
 
-from slotrec.metrics.auc import AUC
+from slotrec.metrics.auc import AUC as AUC
 from slotrec.metrics.base import Mean, Metric
 from slotrec.metrics.click import ClickMetrics, RealMetrics
 
-__all__ = ["AUC", "ClickMetrics", "Mean", "Metric", "RealMetrics"]
+__all__ = ["ClickMetrics", "Mean", "Metric", "RealMetrics"]

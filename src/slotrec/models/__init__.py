@@ -1,9 +1,10 @@
 """`Model`, the layers that models share, and the built-in models."""
 
 from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
-from slotrec.models.base import Axis, Model, Outputs, RetrievalModel
+from slotrec.models.base import Axis, Model, RetrievalModel
+from slotrec.models.base import Outputs as Outputs
 from slotrec.models.inputs import Inputs, Sequence
-from slotrec.models.layers import MLP, BatchNorm, Dropout, pairwise
+from slotrec.models.layers import MLP, BatchNorm, Dropout
 
 __all__ = [
     "MLP",
@@ -13,12 +14,10 @@ __all__ = [
     "Dropout",
     "Inputs",
     "Model",
-    "Outputs",
     "Ragged",
     "RetrievalModel",
     "Schema",
     "Sequence",
     "TableSpec",
     "Unpooled",
-    "pairwise",
 ]
