@@ -119,7 +119,7 @@ def python_names():
 
 def setting(name, default, choices=()):
     value = "" if default is dataclasses.MISSING else f" = {json.dumps(plain(default), default=str)}"
-    return name + value + (f" of {' | '.join(map(str, choices))}" if choices else "")
+    return name + value + (f" of {' | '.join(sorted(map(str, choices)))}" if choices else "")
 
 
 def commands(command=None, path="slotrec"):
