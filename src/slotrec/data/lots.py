@@ -4,8 +4,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from slotrec.core.wording import count
+from slotrec.data.order import Order, Position
 from slotrec.data.records import ChunkRun
-from slotrec.data.source import Order, Position, Source
+from slotrec.data.source import Source
 from slotrec.data.splits import SPLIT_BYTES, Split
 
 _LEAST_SPLITS, _ROWS_A_SPLIT, _LOTS_A_WORKER = 8, 4096, 4
@@ -47,7 +48,7 @@ class Lot:
         return cls(**{**stored, "position": Position.from_json(stored["position"])} if "position" in stored else stored)
 
     def describe(self, source: Source, order: Order) -> str:
-        batches = f"batches {self.part}, {self.part + self.parts} and so on of " * (self.parts > 1)
+        batches = f"batches {self.part}, {self.part + self.parts} and so on of " if self.parts > 1 else ""
         places = []
         for number in sorted(source.split_order(order)[self.first : self.stop].tolist()):
             if isinstance(split := source.splits[number], ChunkRun):

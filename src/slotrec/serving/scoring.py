@@ -76,11 +76,12 @@ class Scorer(ABC):
         slots = np.repeat(np.arange(len(batch.ids)) % max(len(names), 1), batch.ids.lengths)
         counts = np.zeros((2, len(names)), np.int64)
         for table, is_own, spaces in self._owners(names):
-            ids, own = (
-                (batch.ids.values, slots) if is_own.all() else (x[is_own[slots]] for x in (batch.ids.values, slots))
-            )
+            ids, own = batch.ids.values, slots
+            if not is_own.all():
+                ids, own = ids[is_own[slots]], slots[is_own[slots]]
             lacking = ~table.has(ids, spaces[own])
-            lacking |= ids == transform.rare_id if transform else False
+            if transform:
+                lacking |= ids == transform.rare_id
             counts += np.bincount(own, minlength=len(names)), np.bincount(own[lacking], minlength=len(names))
         return counts
 
@@ -115,25 +116,28 @@ class Scorer(ABC):
             return self._predict(_slot_rows(files, layout, keep))
         from slotrec.data.sheets import SheetSplits, looked_at
         from slotrec.data.sheets.blocks import columns_of
-        from slotrec.data.sheets.splits import places_of
 
-        splits, wanted = SheetSplits(looked_at(files, layout, keep)), [*columns_of(layout), *keep]
-        every = (splits[number] for number in range(len(splits)))
-        return self.predict_chunks(
-            ((s.file, load) for s in every for load in splits.loaders(s, places_of(s.file, wanted))), layout, keep
-        )
+        splits = SheetSplits(looked_at(files, layout, keep))
+        return self._predict_chunks(splits.every_loader([*columns_of(layout), *keep]), layout, keep)
 
-    def predict_chunks(
+    def predict_table(self, rows: Any) -> Iterator[Predicted]:
+        """Of an Arrow table, for a model that takes columns."""
+        from slotrec.data.sheets.memory import loaders_of
+
+        return self._predict_chunks(loaders_of(rows, self.reader.layout), self.reader.layout)
+
+    def _predict_chunks(
         self, loaders: Iterator[tuple[DataFile, Any]], layout: Layout, keep: Sequence[str] = ()
     ) -> Iterator[Predicted]:
         from slotrec.data.sheets.blocks import block_of
 
         def read(task: tuple[DataFile, Any]) -> tuple[Batch, dict[str, Any]]:
-            chunk = task[1]()
-            if (block := block_of(chunk, task[0], layout)).bad_lines:
+            file, load = task
+            chunk = load()
+            if (block := block_of(chunk, file, layout)).bad_lines:
                 raise DataError(block.bad_lines[0].describe(layout))
             if chunk.blank:
-                log.warning("%s: no prediction for %s with nothing but separators.", task[0], count(chunk.blank, "row"))
+                log.warning("%s: no prediction for %s with nothing but separators.", file, count(chunk.blank, "row"))
             return block.rows, {name: chunk.columns[name] for name in keep}
 
         workers = self.threads // 2
