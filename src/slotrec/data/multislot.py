@@ -1,5 +1,6 @@
 """MultiSlot text: a sample a line, and for each of its outputs a count and that many values."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from slotrec.data.text_kernels import _first_token, _integer, _is_line_end, _is_
 
 _DONE, _BAD_COUNT, _BAD_VALUE, _SHORT, _LONG = range(5)
 _POSITION, _ROWS, _TOKEN, _OUTPUT = range(4)
+_BLANK_LINES = re.compile(rb"(?:\s|\xef\xbb\xbf)*+")
+_COUNT = re.compile(rb"-0++|\+?(?=[0-9])0*+([0-9]{0,9})")
 
 
 def parse_multislot(text: Text, outputs: Sequence[str] | None, most_bad: int) -> Samples:
@@ -38,16 +41,23 @@ def parse_multislot(text: Text, outputs: Sequence[str] | None, most_bad: int) ->
     for number in range(width if rows else 0):
         own = places.take(np.arange(rows) * width + number)
         whole, exact = is_real[own.values] == 0, ids[own.values]
-        mixed = None if whole.all() else (whole, exact)
-        columns.append(Column("", reals[own.values] if mixed else exact, own.lengths, mixed))
+        values, mixed = exact, None if whole.all() else (whole, exact)
+        if not mixed and exact.min(initial=0) < 0:  # as a quantity, 2^63 and more must not turn negative
+            negative = reals[own.values] < 0
+            if not negative.any():
+                values = exact.view(np.uint64)
+            elif outputs and (negative != (exact < 0)).any():
+                mixed = whole, exact
+        columns.append(Column("", reals[own.values] if mixed else values, own.lengths, mixed))
     return Samples(columns, origins[:rows], refused)
 
 
 def _count_outputs(text: Text) -> int:
-    lines = text.data[: text.size].tobytes().removeprefix(b"\xef\xbb\xbf").lstrip().splitlines()
-    tokens, at, width = lines[0].split() if lines else [], 0, 0
+    lead = _BLANK_LINES.match(text.data.data, 0, text.size)
+    tokens, at, width = text.line_at(lead.end() if lead else 0).split(), 0, 0
     while at < len(tokens):
-        at, width = at + 1 + (int(tokens[at][:9]) if tokens[at].isdigit() else len(tokens)), width + 1
+        size = _COUNT.fullmatch(tokens[at])
+        at, width = at + 1 + (int(size[1] or 0) if size else len(tokens)), width + 1
     return max(width, 1)
 
 

@@ -19,6 +19,8 @@ from slotrec.recordio.tensors import Stored, stacked, stored_record
 # After a slot's name, in a tensor's: it holds that slot's weights; its record is a batch that must stay as it is.
 WEIGHTS, WHOLE_BATCH = ":weights", ":batch"
 
+_NO_NUMBERS = (TypeError, ValueError, OverflowError, RecursionError)
+
 
 @dataclass(frozen=True, slots=True)
 class Part:
@@ -70,6 +72,8 @@ def _of_tensors(payload: Payload, first: int, stack: int | None, tensors: Sequen
         shape = tensor.array.shape[1:] if stack else tensor.array.shape
         if not shape:
             raise payload.error(first, "has a tensor of no dimensions", "Give each tensor an axis for the rows.")
+        if not (tensor.array.size or tensor.offsets) and shape[0] > len(payload.record(first)):
+            raise payload.error(first, f"states {shape[0]:,} rows, more than it has bytes", "Write it again.")
         column = Column(tensor.name.removesuffix(WHOLE_BATCH), tensor.array.ravel(), _lengths(tensor, shape, stack))
         if not (columns and column.name == columns[-1].name + WEIGHTS):
             columns.append(column)
@@ -111,11 +115,11 @@ def _of_samples(payload: Payload, samples: list[Any]) -> Part:
     for name, cells in zip(names, zip(*rows, strict=True), strict=True):
         try:
             columns.append(Column(name, *pack(cells)))
-        except (TypeError, ValueError):
+        except _NO_NUMBERS:
             for number, cell in enumerate(cells):
                 try:
                     pack([cell])
-                except (TypeError, ValueError) as error:
+                except _NO_NUMBERS as error:
                     problem = f"has other things than numbers in field {quote(name or len(columns))}: {quote(error)}"
                     raise payload.error(number, problem, "Store ids as integers.") from None
             raise

@@ -211,7 +211,7 @@ def _skip_token(text: U8, at: int) -> int:
     """The end of an undeclared token, or -1 if it holds a byte or a Unicode space that may hide the next token."""
     while not _is_space(peek(text, at)):
         three = word(text, at) & 0xFFFFFF
-        general_space = three & 0xFFFF == 0x80E2 and (three >> 16 <= 0x8B or three >> 16 in (0xA8, 0xA9, 0xAF))
+        general_space = three & 0xFFFF == 0x80E2 and (0x80 <= three >> 16 <= 0x8B or three >> 16 in (0xA8, 0xA9, 0xAF))
         if three & 0xFF == 0 or three & 0xFFFF == 0xA0C2 or three in (0x8080E3, _BOM) or general_space:
             return -1
         at += 1

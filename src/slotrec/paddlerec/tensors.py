@@ -25,12 +25,7 @@ class Variable:
 
 def read_variable(path: Path) -> Variable:
     """One file of `save_persistables`. No tag tells a LoDTensor from SelectedRows: one of them ends with the file."""
-    try:
-        with path.open("rb") as file:  # mapped, so that a table that goes to servers is never in memory whole
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-    except OSError as error:
-        raise CheckpointError(f"{printable(str(path))}: cannot be read: {error.strerror}.") from None
-    problems = []
+    data, problems = _mapped(path), []
     for parse in (_lod_tensor, _selected_rows):
         try:
             tensor, rows = parse(data)
@@ -43,6 +38,15 @@ def read_variable(path: Path) -> Variable:
         f"{printable(str(path))}: this is not one whole Paddle tensor: {problems[0]}.\n"
         "Use a folder that save_persistables wrote without a filename, or a .pdparams file."
     )
+
+
+def _mapped(path: Path) -> Any:
+    """So that a table that goes to servers is never in memory whole."""
+    try:
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+    except OSError as error:
+        raise CheckpointError(f"{printable(str(path))}: cannot be read: {error.strerror}.") from None
 
 
 def _lod_tensor(data: Any) -> tuple[Stored, None]:
@@ -59,9 +63,9 @@ def _selected_rows(data: Any) -> tuple[Stored, NDArray[np.int64]]:
 
 def read_pdparams(path: Path) -> dict[str, Variable]:
     """The arrays of a pickled dict, by name."""
+    data = _mapped(path)
     try:
-        with path.open("rb") as file:
-            found = pickles.load(file)
+        found = pickles.load(data)
         arrays = {str(name): value for name, value in found.items() if isinstance(value, np.ndarray)}
         if text := next((name for name, values in arrays.items() if values.dtype.kind not in "biuf"), None):
             raise ValueError(f"{text} does not hold real numbers")

@@ -166,8 +166,7 @@ def read_payload(
         check_extent(file, chunk)
         if chunk.payload_size > limit:
             raise TooLarge(limit)
-        room = (packed if chunk.compressor else plain)(chunk.payload_size)
-        stored = file.read_into(chunk.offset + HEADER.size, room)
+        stored = file.read_into(chunk.offset + HEADER.size, chunk.payload_size, packed if chunk.compressor else plain)
         check_extent(file, chunk, len(stored))
         if zlib.crc32(stored) != chunk.crc32:
             raise Malformed("its checksum is wrong")

@@ -13,7 +13,7 @@ from typing import IO, Any
 from slotrec.core import DataError
 from slotrec.core.remote import RemotePath
 from slotrec.core.wording import printable
-from slotrec.recordio.codecs import Buffer
+from slotrec.recordio.codecs import Allocate, Buffer
 
 log = logging.getLogger("slotrec")
 
@@ -42,12 +42,12 @@ class Input:
             wanted -= len(part)
         return b"".join(parts)
 
-    def read_into(self, offset: int, view: memoryview) -> memoryview:
-        """The part of `view` that was filled."""
+    def read_into(self, offset: int, wanted: int, allocate: Allocate) -> memoryview:
+        """Like `read`. A pipe gets no memory before its bytes have come, as nothing vouches for `wanted`."""
         if self.size is None or not hasattr(self._stream, "readinto"):
-            return memoryview(self.read(offset, len(view)))
+            return memoryview(self.read(offset, wanted))
         self._stream.seek(offset)
-        filled = 0
+        view, filled = allocate(wanted), 0
         while filled < len(view) and (more := self._stream.readinto(view[filled:])):
             filled += more
         return view[:filled]

@@ -8,12 +8,13 @@ import io
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from slotrec.core.wording import quote
 from slotrec.recordio.codecs import Buffer
+from slotrec.recordio.opcodes import check_sizes
 
 
 class Forbidden(pickle.UnpicklingError):
@@ -120,14 +121,16 @@ def _real(value: Any, done: dict[int, tuple[Any, Any]]) -> Any:
     return done[id(value)][1]
 
 
-def load(stream: IO[bytes], encoding: str = "latin1") -> Any:
-    """A damaged pickle raises nearly anything."""
-    return _real(_Unpickler(stream, encoding=encoding).load(), {})
+def load(mapped: Any, encoding: str = "latin1") -> Any:
+    """The first pickle of a mapped file. A damaged one raises nearly anything."""
+    check_sizes(mapped)
+    return _real(_Unpickler(mapped, encoding=encoding).load(), {})
 
 
 def loads(record: Buffer, encoding: str = "latin1", trusted: bool = False) -> Any:
     if record[-1:] != pickle.STOP:
         raise pickle.UnpicklingError("it does not end as a pickle does")
+    check_sizes(record)
     stream = io.BytesIO(record)
     found = (pickle.Unpickler if trusted else _Unpickler)(stream, encoding=encoding).load()
     if stream.tell() != len(record):

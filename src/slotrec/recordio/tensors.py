@@ -21,6 +21,7 @@ _LOD_HEAD, _TENSOR_HEAD, _SIZE = struct.Struct("<IQ"), struct.Struct("<Ii"), str
 _DTYPE_TAG, _DIMENSION_TAG, _PACKED_TAG = 0x08, 0x10, 0x12
 _NAME_TAG, _NAME_VERSION = 1000 << 3 | 2, b"\x01"  # a protobuf field that Paddle does not know, and so passes over
 _MOST_DIMENSIONS, _LONGEST_DESCRIPTION = 32, 1 << 12
+_MOST_ELEMENTS = 1 << 59  # NumPy refuses more, even if another axis is empty
 
 
 @dataclass(slots=True)
@@ -137,7 +138,7 @@ def _parse_description(about: bytes) -> tuple[np.dtype[Any], tuple[int, ...], st
             while inner < value:
                 size, inner = _varint(packed, inner)
                 shape.append(size)
-    if dtype is None or len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= 1 << 59:
+    if dtype is None or len(shape) > _MOST_DIMENSIONS or math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
         raise Malformed("its dtype is unknown or its shape impossible")
     return dtype, tuple(shape), name, math.prod(shape) * dtype.itemsize
 
@@ -170,6 +171,8 @@ def stacked(payload: Payload) -> list[Stored] | None:
             return None
         at = tensor.at + tensor.array.nbytes
         shape, strides = (len(payload), *tensor.array.shape), (payload.stride, *tensor.array.strides)
+        if math.prod(filter(None, shape)) >= _MOST_ELEMENTS:
+            return None
         tensor.array = np.ndarray(shape, tensor.array.dtype, payload.data, LENGTH.size + tensor.at, strides)
     return first or None
 

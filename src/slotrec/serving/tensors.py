@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slotrec.core.wording import quote
+
 _TYPES = {"I64": "<i8", "F32": "<f4", "I32": "<i4", "F16": "<f2", "I8": "i1", "U8": "u1"}
 _NAMES = {np.dtype(kind): name for name, kind in _TYPES.items()}
-_ALIGNMENT = 64
+_ALIGNMENT, _LONGEST_HEADER = 64, 1 << 24
 
 
 class Pieces(NamedTuple):
@@ -35,11 +37,31 @@ def as_bytes(arrays: Mapping[str, NDArray[Any] | Pieces]) -> Iterator[bytes]:
 
 
 def arrays_in(data: Any) -> dict[str, NDArray[Any]]:
-    """Views of a buffer. One that is not such a file raises ValueError, KeyError or TypeError."""
+    """Views of a buffer. One that is not such a file raises ValueError."""
     start = 8 + int.from_bytes(data[:8], "little")
+    try:
+        header = json.loads(data[8 : min(start, _LONGEST_HEADER)])
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict) or start > _LONGEST_HEADER:
+        raise ValueError("a safetensors file has no whole header")
+    stated, end = {name: _stated(name, own) for name, own in header.items()}, 0
+    for first, stop, _, _ in sorted(stated.values()):
+        end = stop if first == end else -1
+    if end < 0 or start + end != len(data):
+        raise ValueError("the arrays of a safetensors file do not fill it end to end")
     return {
-        name: np.frombuffer(
-            data, _TYPES[own["dtype"]], math.prod(own["shape"]), start + own["data_offsets"][0]
-        ).reshape(own["shape"])
-        for name, own in json.loads(data[8 : min(start, 1 << 24)]).items()
+        name: np.frombuffer(data, kind, math.prod(shape), start + first).reshape(shape)
+        for name, (first, _, kind, shape) in stated.items()
     }
+
+
+def _stated(name: str, entry: Any) -> tuple[int, int, str, list[int]]:
+    match entry:
+        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [first, stop]} if (
+            kind in _TYPES
+            and all(type(number) is int and 0 <= number < 2**63 for number in (first, stop, *shape))
+            and stop - first == math.prod(shape) * np.dtype(_TYPES[kind]).itemsize
+        ):
+            return first, stop, _TYPES[kind], shape
+    raise ValueError(f"array {quote(name)} has an unknown type, or a shape that does not fit its bytes")
