@@ -3,14 +3,15 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from slotrec.checkpoint.contents import CONTENTS
 from slotrec.checkpoint.manifests import Format, write_file
-from slotrec.core import TrainingError
+from slotrec.core import CheckpointError, TrainingError
 from slotrec.core.remote import AnyPath, is_file
 from slotrec.core.wording import printable, quote
 
@@ -46,6 +47,15 @@ def write_checkpoint(folder: AnyPath, about: Mapping[str, Any], parts: Parts, ta
     return [entry.get("stored_as", name) for name, entry in files.items()]
 
 
+class _Manifest(dict[str, Any]):
+    def __init__(self, path: AnyPath, keys: Mapping[str, Any]) -> None:
+        super().__init__(keys)
+        self._path = path
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise _FORMAT.damaged(self._path, f"{MANIFEST} lacks {quote(key)}")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint whose manifest is whole and whose files have their sizes. Checksums are checked on reading."""
@@ -55,7 +65,8 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: AnyPath) -> Self:
-        return cls(path, _FORMAT.read(path))
+        _FORMAT.check(path, manifest := _FORMAT.read(path), CONTENTS)
+        return cls(path, _Manifest(path, manifest))
 
     @property
     def epoch(self) -> int:
@@ -70,17 +81,25 @@ class Checkpoint:
             self._bytes(part)
 
     def read(self, part: str) -> dict[str, NDArray[Any]]:
-        return safetensors.numpy.load(self._bytes(part))
+        data = self._bytes(part)
+        try:
+            return safetensors.numpy.load(data)
+        except (safetensors.SafetensorError, KeyError, ValueError):  # the last two for what NumPy has no array for
+            raise self.damaged(f"{quote(part + SUFFIX)} is not a whole safetensors file") from None
+
+    def damaged(self, problem: str) -> CheckpointError:
+        return _FORMAT.damaged(self.path, problem)
 
     def _bytes(self, part: str) -> bytes:
-        about = self.manifest["files"][part + SUFFIX]
+        if (about := self.manifest["files"].get(part + SUFFIX)) is None:
+            raise self.damaged(f"{MANIFEST} lists no {quote(part + SUFFIX)}")
         name = about.get("stored_as", part + SUFFIX)
         try:
             data = (self.path / name).read_bytes()
         except OSError as error:
-            raise _FORMAT.damaged(self.path, f"{printable(name)} cannot be read ({error.strerror})") from None
+            raise self.damaged(f"{printable(name)} cannot be read ({error.strerror})") from None
         if hashlib.sha256(data).hexdigest() != about["sha256"]:
-            raise _FORMAT.damaged(self.path, f"{printable(name)} does not match its checksum")
+            raise self.damaged(f"{printable(name)} does not match its checksum")
         return data
 
     def __str__(self) -> str:

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slotrec.checkpoint.forms import COUNT, Each, misfits
 from slotrec.core import CheckpointError
 from slotrec.core.remote import AnyPath, RemotePath, is_file, size_of
 from slotrec.core.version import __version__
 from slotrec.core.wording import printable, quote
 
-_LARGEST = 64 << 20
+_LARGEST, _LONGEST_NAME = 64 << 20, 255
+_FILES = {"files": Each({"bytes": COUNT, "sha256": str, "stored_as?": str})}
 
 
 class UnknownVersionError(CheckpointError):
@@ -59,12 +61,17 @@ class Format:
             )
         if manifest.pop("sha256", None) != digest_of(manifest):
             raise self.damaged(folder, f"{self.file} does not match its checksum")
+        self.check(folder, manifest, _FILES)
         for part, about in manifest["files"].items():
             if Path(name := about.get("stored_as", part)).name != name or not is_file(folder / name):
-                raise self.damaged(folder, f"{printable(name)} is missing")
+                raise self.damaged(folder, f"{printable(name[:_LONGEST_NAME])} is missing")
             if (size := size_of(folder / name)) != about["bytes"]:
                 raise self.damaged(folder, f"{printable(name)} has {size:,} bytes instead of {about['bytes']:,}")
         return manifest
+
+    def check(self, folder: AnyPath, manifest: Mapping[str, Any], form: Mapping[str, Any]) -> None:
+        if misfit := next(misfits(manifest, form), None):
+            raise self.damaged(folder, f"{self.file} {misfit}")
 
     def damaged(self, folder: AnyPath, problem: str) -> CheckpointError:
         return CheckpointError(

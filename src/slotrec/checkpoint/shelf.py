@@ -129,8 +129,8 @@ class Shelf:
         candidates = []
         for path in self.contents():
             with _passing_over_damage():
-                candidates.append(Checkpoint.open(path))
-        for checkpoint in sorted(candidates, key=_furthest, reverse=True):
+                candidates.append((_furthest(checkpoint := Checkpoint.open(path)), checkpoint))
+        for _, checkpoint in sorted(candidates, key=lambda pair: pair[0], reverse=True):
             with _passing_over_damage():
                 checkpoint.verify()
                 return checkpoint

@@ -1,9 +1,13 @@
 """Tables in a checkpoint: shards of rows with their keys, which load in any order and number."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
 
 from slotrec.checkpoint.format import Arrays, Checkpoint
+from slotrec.core.wording import quote
 from slotrec.tables import Ledger, Table
+from slotrec.tables.optimizers import ROW_SQUARES
 
 SHARD_BYTES = 64 << 20
 
@@ -27,12 +31,25 @@ def restore_tables(checkpoint: Checkpoint, tables: Sequence[Table], with_states:
                 arrays = {name: array for name, array in arrays.items() if "/" not in name or name.endswith("/weights")}
             for table in tables:
                 if names := [name for name in table.group.specs if f"{name}/weights" in arrays]:
+                    _check_shard(checkpoint, part, arrays, {name: table.group.specs[name].dim for name in names})
                     # Frozen rows go in by themselves, so that a table on several servers knows where they end.
                     frozen = max(described.get(name, {}).get("frozen_rows", 0) for name in names)
                     edge = max(frozen - len(table), 0) if frozen else 0
                     for rows in (slice(edge), slice(edge, None)):
                         if len(arrays["ids"][rows]):
                             table.restore({name: array[rows] for name, array in arrays.items()})
+
+
+def _check_shard(checkpoint: Checkpoint, part: str, arrays: Arrays, dims: Mapping[str, int]) -> None:
+    rows = next(arrays[f"{name}/weights"].shape[:1] for name in dims)
+    wanted: dict[str, tuple[type, tuple[int, ...]]] = {"ids": (np.int64, rows), "spaces": (np.int32, rows)}
+    for name in arrays:
+        table, _, state = name.rpartition("/")
+        if table in dims:
+            wanted[name] = np.float32, (*rows, 1 if state == ROW_SQUARES else dims[table])
+    for name, (kind, shape) in wanted.items():
+        if name not in arrays or (arrays[name].dtype, arrays[name].shape) != (kind, shape):
+            raise checkpoint.damaged(f"{quote(part)} has no {quote(name)} of {np.dtype(kind)}{list(shape)}")
 
 
 def ledger_parts(ledgers: Sequence[Ledger]) -> Iterator[tuple[str, Arrays]]:
