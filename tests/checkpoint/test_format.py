@@ -1,13 +1,16 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from support import SCHEMA, click_job, fault, refused, stored_arrays, write
 
 import slotrec
 from slotrec.checkpoint import Checkpoint, Shelf, restore_tables, table_parts
+from slotrec.checkpoint.manifests import digest_of
 from slotrec.core import TableSpec
 from slotrec.tables import Table, group_tables
 
@@ -104,3 +107,46 @@ def test_a_version_1_checkpoint_from_within_a_clusters_epoch_goes_on_with_the_ro
     (result,) = slotrec.run("job.yaml", ["runner.train.class=train"], resume=True)
     assert (result.rows, result.metrics["actual_ctr"]) == (expected["rows"], expected["actual_ctr"])
     assert result.metrics["logloss"] == pytest.approx(expected["logloss"], abs=0.02)
+
+
+def reseal(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["sha256"]
+    change(manifest)
+    write(folder / "manifest.json", json.dumps({**manifest, "sha256": digest_of(manifest)}))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda stored: stored.pop("files"), 'lacks "files"'),
+        (lambda stored: stored["files"]["dense.safetensors"].update(bytes=[]), '"files.dense.safetensors.bytes"'),
+        (lambda stored: stored["files"].pop("dense.safetensors"), 'lists no "dense.safetensors"'),
+        (lambda stored: stored.pop("optimizers"), 'lacks "optimizers"'),
+        (lambda stored: stored["network"]["schema"].update(dense=[["price"]]), '"network.schema.dense.0"'),
+        (lambda stored: stored["progress"].update(step=True), 'has "True" for "progress.step"'),
+        (lambda stored: stored["compute"].update(lanes=1), 'unknown key "compute.lanes"'),
+    ],
+)
+def test_a_wrong_manifest_under_a_right_checksum_is_refused(change, cause):
+    slotrec.run(job := click_job(model="fm"))
+    reseal(Path("ck/0"), change)
+    with refused(slotrec.CheckpointError, "ck/0", cause):
+        slotrec.run(job, INFER)
+
+
+def test_resuming_passes_over_a_manifest_that_has_no_progress():
+    slotrec.run(click_job(model="fm", epochs=2))
+    reseal(Path("ck/1"), lambda stored: stored.pop("progress"))
+    assert Shelf(Path("ck"), None).latest().path.name == "0"
+
+
+@pytest.mark.parametrize("name", ["ids", "spaces", "factors/weights", "factors/mean", None])
+def test_a_wrong_shard_under_a_right_checksum_is_refused(name):
+    slotrec.run(job := click_job(model="fm"))
+    arrays = safetensors.numpy.load_file(path := Path("ck/0/table-0-00000.safetensors"))
+    write(path, data := safetensors.numpy.save(arrays | {name: arrays[name][:1]}) if name else b"text")
+    entry = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    reseal(path.parent, lambda stored: stored["files"].update({path.name: entry}))
+    with refused(slotrec.CheckpointError, "ck/0", "table-0-00000"):
+        slotrec.run(job, ["runner.train.epochs=2"], resume=True)

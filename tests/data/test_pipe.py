@@ -145,3 +145,16 @@ def test_every_line_of_any_text_is_a_row_or_refused(text, width):
     samples = parse(text.encode(), "abcd"[:width], 99)
     lines = [line for line in text.replace("\r", "\n").split("\n") if line.lstrip("\ufeff").strip(" \t")]
     assert len(samples) + len(samples.refused) == len(lines)
+
+
+@pytest.mark.parametrize("other", [1, -1])
+def test_a_quantity_of_2_to_the_63_or_more_stays_positive(other):
+    lines = f"2 {2**63} {other} 1 1 2 {2**64 - 1} {other} 0\n"
+    (row,) = read(lines, SCHEMA, converter=MultiSlotFiles(), outputs=OUTPUTS)
+    assert (row["d"], row["a"]) == ([2**63, other], [2**64 - 1, other % 2**64])
+
+
+@pytest.mark.parametrize("start", ["+1", "0000000001", "\ufeff\n\ufeff\ufeff1"])
+def test_the_outputs_are_counted_as_the_line_is_read(start):
+    samples = parse_multislot(text_of(DataFile(Path("x"), 0, None), 0, f"{start} 7 2 8 9\n".encode()), None, 0)
+    assert [column.values.tolist() for column in samples.columns] == [[7], [8, 9]]

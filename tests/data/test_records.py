@@ -173,3 +173,20 @@ def test_inspect_shows_a_file():
         "pickled: (float64[9] = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, ...], '\\x1b[2J')"
         in command("records", "inspect", "part").stdout
     )
+
+
+@pytest.mark.parametrize("records", [1, 9])
+@pytest.mark.parametrize("rows", [2**32, 2**58])
+def test_rows_without_values_cannot_outnumber_their_records_bytes(records, rows):
+    tensor_file([[np.empty((rows, 0), np.int64)] * 4] * records, per_chunk=9)
+    assert [tensors[0].shape() for tensors in recordio.read_tensors("part")] == [[rows, 0]] * records
+    with refused(DataError, f"record 0 states {rows:,} rows"):
+        read(outputs=OUTPUTS)
+
+
+def test_a_field_that_no_float_holds_or_that_holds_itself_is_refused():
+    (loop := []).append(loop)
+    for values in ([10**400, 0.5], loop):
+        pickle_file([[1, 1, 1, values]])
+        with refused(DataError, "record 0 has other things than numbers"):
+            read(outputs=OUTPUTS)

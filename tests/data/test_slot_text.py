@@ -160,3 +160,7 @@ def test_more_rows_than_the_scratch_space_holds():
     schema = Schema(SCHEMA.sparse, (DenseSlot("d", (100_000,)),), SCHEMA.labels)
     batches = [batch for batch, _ in source_of("".join(f"click:1 a:{i}\n" for i in range(50)), schema).read()]
     assert np.concatenate([batch.slot("a").values for batch in batches]).tolist() == list(range(50))
+
+
+def test_bytes_that_only_begin_like_an_unusual_space_are_not_one():
+    assert read(b"other\xe2\x80:1 " + CLEAN.encode()) == ROWS

@@ -8,6 +8,7 @@ import tracemalloc
 import zlib
 from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import command, names_here, refused, write
 
-from slotrec import DataError, recordio
+from slotrec import CheckpointError, DataError, recordio
+from slotrec.paddlerec.tensors import read_pdparams
 from slotrec.recordio import LoDTensor, RecordIOError, RecordWriter, damage
 from slotrec.recordio.codecs import Malformed, compress
 from slotrec.recordio.tensors import parse_record, record_of, serialize
@@ -239,3 +241,37 @@ def test_an_impossible_name_for_the_repaired_file_is_told():
     for name in ("loop", "x" * 300):
         with refused(DataError, "cannot be written"):
             damage.repair("sound", name)
+
+
+def test_a_pipe_gets_no_memory_for_bytes_that_never_come():
+    pipe = SimpleNamespace(read=io.BytesIO(struct.pack("<5I", 0x01020304, 1, 0, 0, 2**29) + b"x").read)
+    tracemalloc.start()
+    with refused(RecordIOError, "ends after 1"):
+        list(recordio.scan(pipe))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 20
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        b"]r\0\0\0\1.",  # a place in the memo
+        b"]p16777216\n.",
+        b"B\0\0\0\x10.",  # a string
+        b"\x96\0\0\0\x10\0\0\0\0.",
+        b"\x95\0\0\0\x10\0\0\0\0N.",  # a frame
+        b"\x95\2\0\0\0\0\0\0\0]C\6.r\0\0\0\1.",  # which a string leaves, so that its bytes would be run
+    ],
+)
+def test_a_pickles_sizes_are_checked_before_memory_is_taken(record):
+    with refused(RecordIOError, "record 0 cannot be unpickled", "at byte"):
+        list(recordio.read_pickles(write("f", file_of([record]))))
+    with refused(CheckpointError, "not a whole .pdparams file", "at byte"):
+        read_pdparams(write("x.pdparams", record))
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_long_strings_many_frames_and_a_large_memo_are_read(protocol):
+    sample = [[[n] for n in range(70_000)], "r" * 200, b"r" * 70_000, bytearray(300), 10**400, "p"]
+    assert list(recordio.read_pickles(write("f", file_of([pickle.dumps(sample, protocol)])))) == [sample]

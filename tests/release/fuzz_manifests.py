@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from release.mutations import attempt, mutated, mutated_json
 
 import slotrec
-from release.mutations import attempt, mutated, mutated_json
 from slotrec.checkpoint import Checkpoint, Shelf
 from slotrec.checkpoint.manifests import digest_of
 

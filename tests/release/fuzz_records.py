@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import safetensors.numpy
-
 from release import plain_records as plain
 from release.mutations import EDGES, attempt, check_message, mutated_json, sometimes
+
 from slotrec import recordio
 from slotrec.core import Batch, DenseSlot, Schema
 from slotrec.core.kernels import load_kernels
@@ -118,7 +118,7 @@ def varint(number):
 
 
 def some_tensor(rng, share, code, shape, name=b""):
-    """Gives a function, so that records can differ in their elements alone. A shape that has no elements may be huge."""
+    """Gives a function, so that records can differ in their elements alone."""
     if rng.random() < share / 2:
         code, shape = rng.choice(list(plain.DTYPES)), rng.choice([[], [1] * 33, [0, rng.choice(EDGES)], shape, shape])
         shape = rng.choice([shape, shape[::-1]])

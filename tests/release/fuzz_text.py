@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 
 import numpy as np
-
 from release import plain_text as plain
 from release.mutations import attempt, check_message, sometimes
+
 from slotrec.core import Batch, DenseSlot, Schema
 from slotrec.data import Layout, Source, list_files, text
 from slotrec.data.binding import bind

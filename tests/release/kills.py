@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from support import COMMAND, click_job, same_weights
 

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import cramjam
 import numpy as np
-
 from release.plain_text import need
 
 DTYPES = {0: "?", 1: "<i2", 2: "<i4", 3: "<i8", 4: "<f2", 5: "<f4", 6: "<f8", 20: "u1", 21: "i1"}

@@ -6,7 +6,7 @@ from slotrec.checkpoint.forms import COUNT, NUMBER, Closed, Each, OneOf
 
 _TEXTS = [str]
 _TALLY = Closed(
-    {name: COUNT for name in ("rows", "skipped", "comments", "undeclared", "other_case", "zero_labels")}
+    dict.fromkeys(("rows", "skipped", "comments", "undeclared", "other_case", "zero_labels"), COUNT)
     | {"negative_labels": COUNT, "padded": Each(COUNT), "undeclared_names": _TEXTS, "cut_lines": _TEXTS}
     | {"elsewhere?": COUNT, "blank?": COUNT, "digest?": COUNT}
 )
