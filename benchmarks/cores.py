@@ -64,11 +64,14 @@ def times(model: str, log: Path, batch: int, threads: int) -> tuple[float, float
 
 
 def main() -> None:
-    args, lines = arguments(__doc__).parse_args(), []
+    parser = arguments(__doc__)
+    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--batches", type=int, nargs="+", default=[1024, 8192])
+    args, lines = parser.parse_args(), []
     logging.getLogger("slotrec").setLevel(logging.ERROR)
     for model in ("dnn", "deepfm", "fm"):
-        for batch in (1024, 8192):
-            log = clicks(args.data, LAYOUTS[model], 300_000)
+        for batch in args.batches:
+            log = clicks(args.data, LAYOUTS[model], args.rows)
             (alone, shared), many = (times(model, log, batch, threads) for threads in (2, MANY))
             lanes = MANY // 2 if model == "fm" else MANY
             gain = (alone + shared) / (many[0] + many[1] / lanes)

@@ -137,7 +137,7 @@ def test_a_pull_that_threads_share_makes_the_same_rows():
     batches = [np.unique(rng.integers(30_000, size=9000)) for _ in range(3)]
     for lanes in (1, 3):
         table = Table(group_tables({"t": TableSpec(dim=3)}, SCHEMA)[0], (), seed=0)
-        with open_lanes(lanes, 1) as threads:
+        with open_lanes(1) as threads:
             shared = partial(threads.share_out, lanes) if lanes > 1 else None
             pulls = [
                 table.pull(ids, np.zeros(ids.size, "i"), create=ids is not batches[2], shared=shared) for ids in batches

@@ -10,7 +10,7 @@ from slotrec import api
 from slotrec.cli.output import print_pass
 from slotrec.core import ConfigError
 from slotrec.core.wording import printable
-from slotrec.metrics import AUC
+from slotrec.metrics.auc import AUC
 
 log = logging.getLogger("slotrec")
 

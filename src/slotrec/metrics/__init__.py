@@ -1,6 +1,5 @@
 """Streaming metrics whose states merge across workers."""
 
-from slotrec.metrics.auc import AUC as AUC
 from slotrec.metrics.base import Mean, Metric
 from slotrec.metrics.click import ClickMetrics, RealMetrics
 

@@ -2,7 +2,6 @@
 
 from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
 from slotrec.models.base import Axis, Model, RetrievalModel
-from slotrec.models.base import Outputs as Outputs
 from slotrec.models.inputs import Inputs, Sequence
 from slotrec.models.layers import MLP, BatchNorm, Dropout
 

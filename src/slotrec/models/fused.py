@@ -4,16 +4,17 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from slotrec.core import Bags, Batch
-from slotrec.core.kernels import F32, I32, I64, F32x2, kernel
+from slotrec.core.kernels import F32, I32, I64, F32x2, aligned_empty, kernel
 from slotrec.core.simd import LANES, load, peek, splat, store
 from slotrec.models.base import Model
 from slotrec.models.fields import Fields
 from slotrec.models.layers import MLP
-from slotrec.models.linear import Array, Stack, recycled
+from slotrec.models.linear import Array, Stack
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,7 @@ class Work:
     bf16: bool
     parameters: Mapping[str, Array]
     gradients: Mapping[str, Array]
+    kept: dict[str, Any]  # from one step of this thread to its next
 
     @property
     def labels(self) -> Array:
@@ -41,7 +43,8 @@ class Work:
         return np.ones(self.rows.stop - self.rows.start, np.float32) if weights is None else weights[self.rows]
 
     def dense(self, columns: list[int]) -> Array:
-        return self.batch.dense[self.rows].take(columns, axis=1)
+        dense = self.batch.dense[self.rows]
+        return dense if len(columns) == dense.shape[1] else dense.take(columns, axis=1)
 
 
 class FusedModel(Model):
@@ -70,11 +73,16 @@ class Deep:
         step = 0 if fields.count is None else dim
         self._reading = columns.start, dim, step, bags.inverse, bags.weights, bags.offsets, bags.per_row
         self._sums = bags.gradient
-        names = [key for key in work.parameters if key.startswith(f"{name}.")]
-        self._gradients = [work.gradients[key] for key in names]
-        x = recycled("fields", len(values), fields.flat_width(dim))
-        _flatten(bags.vectors, *self._reading, values, x)
-        self._stack = Stack(x, [work.parameters[key] for key in names], work.bf16, transient=True)
+        owner, x, self._stack, self._gradients = work.kept.get(name, (None,) * 4)
+        if owner is work.gradients and len(x) == len(values):
+            _flatten(bags.vectors, *self._reading, values, x)
+            self._stack.again()
+        else:
+            names = [key for key in work.parameters if key.startswith(f"{name}.")]
+            _flatten(bags.vectors, *self._reading, values, x := aligned_empty(len(values), fields.flat_width(dim)))
+            self._stack = Stack(x, [work.parameters[key] for key in names], work.bf16, transient=True)
+            self._gradients = [work.gradients[key] for key in names]
+            work.kept[name] = work.gradients, x, self._stack, self._gradients
         self.logits = self._stack.out.ravel()
 
     def backward(self, slopes: Array) -> None:

@@ -11,7 +11,7 @@ whose spare line keeps the strips from competing for one cache set. Sums are alw
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,8 +47,8 @@ _own = threading.local()
 class Stack:
     """One pass through layers given as weight, bias, weight, ... A ReLU follows all but the last, which is float32.
 
-    `dropout` acts after each ReLU, and multiplies what it keeps by `gain`. A `transient` pass lives in
-    the thread's own memory until the next one, and its `backward` writes over x and so can run only once.
+    `dropout` acts after each ReLU, and multiplies what it keeps by `gain`. A `transient` pass is for one
+    thread: its `backward` writes over x, and once x is filled anew it can run `again` in the same memory.
     """
 
     def __init__(
@@ -56,41 +56,56 @@ class Stack:
         dropout: Callable[[Array], Array] | None = None, gain: float = 1.0, transient: bool = False,
     ) -> None:  # fmt: skip
         self._gain, self._transient = gain, transient
-        self._layers: list[tuple[Array, Array, bool]] = []
+        self._layers: list[tuple[Array, Array, Array, bool, bool, Array, Array]] = []
+        self._back: tuple[object, list[tuple[Any, ...]]] = None, []
+        scratch = recycled("scratch", max(_scratch_size(len(x), weight) for weight in parameters[::2]))
         for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
             if x.shape[1:] != weight.shape[1:] or bias.shape != weight.shape[:1]:
                 raise ValueError(f"a layer of {weight.shape[1]} inputs was given rows of {x.shape[1]} values")
             hidden = 2 * len(self._layers) + 2 < len(parameters)
-            self._layers.append((x, weight, bf16 and hidden))
-            shape = len(x), len(weight)
-            out = recycled(f"layer {len(self._layers)}", *shape) if transient and hidden else aligned_empty(*shape)
-            _forward(x, weight, bias.reshape(1, -1), hidden, bf16 and hidden, _scratch(x, weight), out)
+            out = aligned_empty(len(x), len(weight))
+            self._layers.append((x, weight, bias.reshape(1, -1), hidden, bf16 and hidden, scratch, out))
+            _forward(*self._layers[-1])
             x = dropout(out) if dropout and hidden else out
         self.out = x
 
+    def again(self) -> None:
+        for layer in self._layers:
+            _forward(*layer)
+
     def backward(self, flowing: Array, gradients: Sequence[Array]) -> Array:
         """From the gradient of `out`, write those of the parameters and return that of x."""
-        for number, (x, weight, bf16) in reversed(list(enumerate(self._layers))):
-            own, below = gradients[2 * number : 2 * number + 2], x if self._transient else aligned_empty(*x.shape)
-            if (flowing.shape, own[0].shape, own[1].size) != ((len(x), len(weight)), weight.shape, len(weight)):
-                raise ValueError("the gradients do not fit the layer")
-            _backward(flowing, x, weight, self._gain if number else 0, bf16, _scratch(x, weight), below, *own)
-            flowing = below
+        if flowing.shape != self.out.shape:
+            raise ValueError("the gradient does not fit the output")
+        if not (self._transient and self._back[0] is gradients):
+            self._back = gradients, self._backward_calls(gradients)
+        for call in self._back[1]:
+            _backward(flowing, *call)
+            flowing = call[-3]
         return flowing
+
+    def _backward_calls(self, gradients: Sequence[Array]) -> list[tuple[Any, ...]]:
+        calls, scratch = [], recycled("scratch", self._layers[0][5].size)
+        for number, (x, weight, _, _, bf16, _, _) in enumerate(self._layers):
+            own, below = gradients[2 * number : 2 * number + 2], x if self._transient else aligned_empty(*x.shape)
+            if (own[0].shape, own[1].size) != (weight.shape, len(weight)):
+                raise ValueError("the gradients do not fit the layer")
+            calls.append((x, weight, self._gain if number else 0.0, bf16, scratch, below, *own))
+        return calls[::-1]
 
 
 def recycled(key: str, *shape: int) -> Array:
     """An uninitialised array in the memory that this thread was last given for `key`."""
     held, size = vars(_own), math.prod(shape)
     if key not in held or held[key].size < size:
-        held[key] = aligned_empty(size)
+        held[key] = aligned_empty(size + size // 8)
     return held[key][:size].reshape(shape)
 
 
-def _scratch(x: Array, weight: Array) -> Array:
+def _scratch_size(batch: int, weight: Array) -> int:
     """Room for a packed copy of each of the layer's three matrices and a second of the weight."""
-    rows, outputs, inputs = (padded(size) + LANES for size in (len(x), *weight.shape))
-    return recycled("scratch", _TILE + rows * (inputs + outputs * LANES // _STRIP) + 2 * outputs * inputs)
+    rows, outputs, inputs = (padded(size) + LANES for size in (batch, *weight.shape))
+    return _TILE + rows * (inputs + outputs * LANES // _STRIP) + 2 * outputs * inputs
 
 
 @helper

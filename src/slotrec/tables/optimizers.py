@@ -1,7 +1,9 @@
 """SGD, Adagrad by weight and by row, lazy Adam and FTRL, each fused with the sum of the threads' gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -52,23 +54,25 @@ class Rule:
         return np.array([rate, floor, gain, 1 - self.beta1, 1 - self.beta2], np.float32)
 
 
-def update_rows(
+_settings = lru_cache(4)(Rule.settings)  # every lane of a step asks
+
+
+def row_updater(
     rule: Rule, step: int, loss_scale: float, rows: NDArray[np.float32], header: int, found: NDArray[np.int32],
-    gradients: NDArray[np.float32], part: slice, columns: NDArray[np.float32], frozen_rows: int,
+    gradients: NDArray[np.float32], columns: NDArray[np.float32], frozen_rows: int,
     ends: NDArray[np.int32],
-) -> None:  # fmt: skip
-    """Update rows[found[part]] by the sum over threads of gradients[:, part].
+) -> Callable[[int, int], None]:  # fmt: skip
+    """The function that updates rows[found[start:stop]] by the sum over threads of gradients[:, start:stop].
 
     `columns` is [3, width]: each one's own L1 and L2, against the summed loss, to which the rule's are
     added; and 1 if it is frozen in the first `frozen_rows` rows. A row of -1 is passed over.
     `ends` are the columns at which the tables of a row end.
     """
     settings, penalties = rule.settings(step, loss_scale), penalties_of(rule, loss_scale, columns)
-    which = rows, header, found, gradients, part.start, part.stop, frozen_rows
+    which = rows, header, found, gradients, frozen_rows
     if rule.states == (ROW_SQUARES,):
-        _update_by_row(settings, penalties, ends, *which)
-    else:
-        _update_rows(_KINDS[rule.kind], len(rule.states), settings, penalties, *which)
+        return partial(_update_by_row, settings, penalties, ends, *which)
+    return partial(_update_rows, _KINDS[rule.kind], len(rule.states), settings, penalties, *which)
 
 
 def penalties_of(rule: Rule, loss_scale: float, columns: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -81,7 +85,7 @@ def update_flat(
     rule: Rule, step: int, loss_scale: float, values: NDArray[np.float32], gradients: NDArray[np.float32], part: slice
 ) -> None:
     """Update values[0, part] by the sum over threads of gradients[:, part]. values[1:] are the rule's states."""
-    _update_flat(_KINDS[rule.kind], rule.settings(step, loss_scale), values, gradients, part.start, part.stop)
+    _update_flat(_KINDS[rule.kind], _settings(rule, step, loss_scale), values, gradients, part.start, part.stop)
 
 
 @helper
@@ -125,7 +129,7 @@ def _update(
 @kernel
 def _update_rows(
     kind: int, states: int, settings: F32, penalties: F32x2, rows: F32x2, header: int, found: I32, gradients: F32x3,
-    start: int, stop: int, frozen_rows: int,
+    frozen_rows: int, start: int, stop: int,
 ) -> None:  # fmt: skip
     stride, width = rows.shape[1], penalties.shape[1]
     threads, distinct, wide = gradients.shape
@@ -158,7 +162,7 @@ def _penalised(gradients: F32x3, i: int, d: int, weight: float, penalties: F32x2
 @kernel
 def _update_by_row(
     settings: F32, penalties: F32x2, ends: I32, rows: F32x2, header: int, found: I32, gradients: F32x3,
-    start: int, stop: int, frozen_rows: int,
+    frozen_rows: int, start: int, stop: int,
 ) -> None:  # fmt: skip
     """Adagrad with one sum for each table of a row: that of the means of its squared gradients."""
     width = penalties.shape[1]

@@ -40,6 +40,12 @@ def spread(bags: Bags, columns: slice, gradient: NDArray[np.float32]) -> None:
 
 
 @kernel
+def clear(gradient: F32x2) -> None:
+    for at in range(0, gradient.size, LANES):
+        store(gradient, at, gradient.size - at, splat(0))
+
+
+@kernel
 def _pool(vectors: F32x2, column: int, inverse: I32, weights: F32, offsets: I64, out: F32x2) -> None:
     stride, dim = vectors.shape[1], out.shape[1]
     for d in range(0, dim, LANES):

@@ -12,12 +12,10 @@ from slotrec.core.kernels import aligned_empty
 from slotrec.core.simd import padded
 from slotrec.tables.group import TableGroup, name_hash
 from slotrec.tables.index import HEADER, gather, initialise
-from slotrec.tables.optimizers import ROW_SQUARES, Rule, update_rows
+from slotrec.tables.optimizers import ROW_SQUARES, Rule, row_updater
 from slotrec.tables.rows import Rows
 
 Shared = Callable[[Callable[[slice], None], int], None]  # has threads call a function on parts of so many items
-
-_LEAST_SHARED = 4096  # keys; fewer take less time than waking the threads
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +63,7 @@ class Table:
         If the work is `shared`, only the making of new rows is left to this thread.
         """
         vectors = aligned_empty(ids.size, padded(self.group.width))
-        if shared is None or ids.size < _LEAST_SHARED:
+        if shared is None:
             rows = self.find(ids, spaces, create)
             gather(self.rows.array, rows, self.group.width, vectors)
             return Pulled(vectors, rows)
@@ -91,11 +89,19 @@ class Table:
         self, pulled: Pulled, gradients: NDArray[np.float32], part: slice, rule: Rule, step: int, loss_scale: float
     ) -> None:
         """Update `part` of the rows that a `pull` found. gradients: [threads, *pulled.vectors.shape]."""
-        if gradients.shape[1:] != pulled.vectors.shape or rule.states != self.states or part.stop > pulled.rows.size:
+        if part.stop > pulled.rows.size:
+            raise ValueError("the part does not fit the pulled rows")
+        self.pusher(pulled, gradients, rule, step, loss_scale)(part.start, part.stop)
+
+    def pusher(
+        self, pulled: Pulled, gradients: NDArray[np.float32], rule: Rule, step: int, loss_scale: float
+    ) -> Callable[[int, int], None]:
+        """`push` as a function of a part's start and stop, for threads to call. Drop it before the table grows."""
+        if gradients.shape[1:] != pulled.vectors.shape or rule.states != self.states:
             raise ValueError("the gradients or the optimiser do not fit the pulled rows")
-        update_rows(
-            rule, step, loss_scale, self.rows.array, HEADER, pulled.rows, gradients, part, self.penalties,
-            self.frozen_rows, self._ends,
+        return row_updater(
+            rule, step, loss_scale, self.rows.array, HEADER, pulled.rows, gradients, self.penalties, self.frozen_rows,
+            self._ends,
         )  # fmt: skip
 
     def dump(self, part: slice = slice(None)) -> dict[str, NDArray[Any]]:

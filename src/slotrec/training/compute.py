@@ -1,10 +1,10 @@
 """What a task computes with: device, threads, precision and matrix library."""
 
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from slotrec.config import Job, Phase, Runner
 from slotrec.core.cores import usable_cores
 
 T = TypeVar("T")
+
+_LEAST_SHARE = 2048  # of a table's keys; fewer take less time than waking a thread
 
 
 @dataclass(frozen=True)
@@ -59,44 +61,90 @@ def check_device(job: Job, runner: Runner) -> None:
         )
 
 
+class _Lane(threading.Thread):
+    """Work is handed over by two bare locks, which cost far less than an executor's future."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(name=f"slotrec-lane-{number}", daemon=True)
+        self._number, self._given, self._done = number, threading.Lock(), threading.Lock()
+        self._work: Callable[[int], Any] | None = None
+        self._outcome: tuple[Any, BaseException | None] = None, None
+        self._given.acquire()
+        self._done.acquire()
+        self.start()
+
+    def run(self) -> None:
+        _prepare_thread(1)
+        while self._given.acquire() and self._work:
+            try:
+                self._outcome = self._work(self._number), None
+            except BaseException as error:
+                self._outcome = None, error
+            self._done.release()
+
+    def begin(self, work: Callable[[int], Any] | None) -> None:
+        """None ends the thread."""
+        self._work = work
+        with suppress(RuntimeError):  # an interrupt came before it had taken the last
+            self._given.release()
+
+    def outcome(self) -> tuple[Any, BaseException | None]:
+        self._done.acquire()
+        return self._outcome
+
+
 class Lanes:
     """Threads that each take a fixed part of a step. Lane 0 is the calling thread."""
 
-    def __init__(self, pool: ThreadPoolExecutor) -> None:
-        self._pool = pool
+    def __init__(self) -> None:
+        self._others: list[_Lane] = []
 
     def run(self, work: Callable[[int], T], lanes: int) -> list[T]:
-        others = [self._pool.submit(work, lane) for lane in range(1, lanes)]
+        while len(self._others) < lanes - 1:
+            self._others.append(_Lane(len(self._others) + 1))
+        for lane in (others := self._others[: lanes - 1]):
+            lane.begin(work)
         try:
-            return [work(0), *(future.result() for future in others)]
-        except BaseException:
-            wait(others)
-            raise
+            results = [work(0)]
+        finally:
+            outcomes = [lane.outcome() for lane in others]
+        for result, error in outcomes:
+            if error is not None:
+                raise error
+            results.append(result)
+        return results
 
-    def share_out(self, lanes: int, work: Callable[[slice], None], size: int) -> None:
+    def share_out(self, most: int, work: Callable[[slice], None], size: int) -> None:
+        lanes = max(min(most, size // _LEAST_SHARE), 1)
         self.run(lambda lane: work(share(size, lane, lanes)), lanes)
+
+    def close(self) -> None:
+        for lane in self._others:
+            lane.begin(None)
+        for lane in self._others:
+            lane.join()
 
 
 def share(size: int, lane: int, lanes: int, multiple: int = 1) -> slice:
     """A lane's part of `size` items."""
-    start, stop = (min(-(-size * edge // (lanes * multiple)) * multiple, size) for edge in (lane, lane + 1))
-    return slice(start, stop)
+    whole = lanes * multiple
+    return slice(min(-(-size * lane // whole) * multiple, size), min(-(-size * (lane + 1) // whole) * multiple, size))
 
 
 @contextmanager
-def open_lanes(lanes: int, operator_threads: int) -> Iterator[Lanes]:
+def open_lanes(operator_threads: int) -> Iterator[Lanes]:
     """Set up the threads for a pass, and leave torch as it was found."""
-
-    def prepare_thread(threads: int = 1) -> None:
-        torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo the next line
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(True)  # Adam's averages of a dead unit would otherwise slow every step down
-
     threads, flushing = torch.get_num_threads(), bool(np.float32(1e-30) * np.float32(1e-10) == 0)
     try:
-        prepare_thread(operator_threads)
-        with ThreadPoolExecutor(max(lanes - 1, 1), "slotrec-lane", prepare_thread) as pool:
-            yield Lanes(pool)
+        _prepare_thread(operator_threads)
+        with closing(Lanes()) as lanes:
+            yield lanes
     finally:
         torch.set_num_threads(threads)
         torch.set_flush_denormal(flushing)
+
+
+def _prepare_thread(threads: int) -> None:
+    torch.get_num_threads()  # torch sets a new thread's count on first use, which would undo the next line
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # Adam's averages of a dead unit would otherwise slow every step down

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from slotrec.core import Batch
 from slotrec.tables import Lookup, Pulled
 from slotrec.tables.table import Shared
-from slotrec.training.compute import Lanes, share
+from slotrec.training.compute import Lanes
 from slotrec.training.network import Network
 
 T = TypeVar("T")
@@ -71,14 +71,23 @@ class Exchange:
         network.updates += 1
         dense_rule, table_rule = (rule.scaled(update.rate_scale) for rule in (network.dense_rule, network.table_rule))
 
-        def update_lane(lane: int) -> None:
-            with self.timed(lane):
-                for table, pulled, gradient in zip(network.tables, update.pulls, update.gradients, strict=True):
-                    part = share(pulled.rows.size, lane, lanes)
-                    table.push(pulled, gradient, part, table_rule, network.updates, update.loss_scale)
-            network.dense.update(dense_rule, network.updates, update.loss_scale, lane, lanes)
+        pushes = [
+            (table.pusher(pulled, gradient, table_rule, network.updates, update.loss_scale), pulled.rows.size)
+            for table, pulled, gradient in zip(network.tables, update.pulls, update.gradients, strict=True)
+        ]
 
-        threads.run(update_lane, lanes)
+        def update_lane(lane: int) -> float:
+            started = time.perf_counter()
+            for push, size in pushes:
+                push(size * lane // lanes, size * (lane + 1) // lanes)
+            seconds = time.perf_counter() - started
+            network.dense.update(dense_rule, network.updates, update.loss_scale, lane, lanes)
+            return seconds
+
+        try:
+            self.seconds += threads.run(update_lane, lanes)[0]
+        finally:
+            pushes.clear()
 
     @contextmanager
     def timed(self, lane: int = 0) -> Iterator[None]:

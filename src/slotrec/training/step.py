@@ -15,13 +15,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from slotrec.core import Bags, Batch
-from slotrec.core.kernels import aligned_empty
 from slotrec.metrics.base import Arrays
 from slotrec.models import MLP, Inputs, Model
 from slotrec.models.fused import FusedModel, Work
 from slotrec.models.inputs import Looked
+from slotrec.models.linear import recycled
 from slotrec.tables import Lookup, pool, spread
 from slotrec.tables.group import TableGroup
+from slotrec.tables.pooling import clear
 from slotrec.training.compute import share
 from slotrec.training.exchange import Prepared, Update
 from slotrec.training.stepping import Stepping
@@ -50,6 +51,7 @@ class Stepper(Stepping):
         # Without an MLP a fused step is no more work than reading its rows, which gets half of the cores.
         shallow = self._fused and not any(isinstance(layer, MLP) for layer in model.modules())
         self._most_lanes = max(threads // (2 if shallow else 1), 1) if self._row_wise else 1
+        self._kept: list[dict[str, Any]] = [{} for _ in range(self._most_lanes)]
         self._least_rows = _LEAST_FUSED_ROWS if self._fused and not shallow else _LEAST_ROWS_A_LANE
 
     def step(self, prepared: Prepared, rate_scale: float = 1.0) -> tuple[float, Arrays]:
@@ -59,15 +61,15 @@ class Stepper(Stepping):
         with self.exchange.timed():
             pulls = self.exchange.pull(prepared, partial(self._lanes.share_out, lanes) if lanes > 1 else None)
         shapes = (pulled.vectors.shape if self.training else (0, 0) for pulled in pulls)
-        gradients = [aligned_empty(lanes, *shape) for shape in shapes]
+        gradients = [recycled(f"gradient {number}", lanes, *shape) for number, shape in enumerate(shapes)]
         if self.training:
             network.dense.reserve(lanes)
 
         def run_lane(lane: int) -> tuple[float, Arrays]:
             rows, bags = share(size, lane, lanes), []
             for lookup, pulled, gradient in zip(prepared.lookups, pulls, gradients, strict=True):
-                gradient[lane] = 0
-                bags.append(lookup.bags(rows, pulled.vectors, gradient[lane]))
+                clear(own := gradient[lane])
+                bags.append(lookup.bags(rows, pulled.vectors, own))
             loss, outputs = (self._run_kernel if self._fused else self._run_model)(
                 prepared, bags, rows, lane, loss_scale
             )
@@ -93,7 +95,7 @@ class Stepper(Stepping):
         by_name = {name: found for table, found in zip(network.tables, bags, strict=True) for name in table.group.specs}
         bf16 = self.compute.precision == "bf16"
         return self._model.fused_step(
-            Work(by_name, prepared.batch, rows, loss_scale, bf16, *network.dense.arrays(lane))
+            Work(by_name, prepared.batch, rows, loss_scale, bf16, *network.dense.arrays(lane), self._kept[lane])
         )
 
     def _run_model(

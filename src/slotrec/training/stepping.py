@@ -14,8 +14,9 @@ from torch import Tensor
 from slotrec.core import Batch, ConfigError, Ragged, TrainingError
 from slotrec.core.wording import quote
 from slotrec.metrics.base import Arrays
-from slotrec.models import Inputs, Model, Outputs
+from slotrec.models import Inputs, Model
 from slotrec.models.arithmetic import Arithmetic
+from slotrec.models.base import Outputs
 from slotrec.models.inputs import Looked
 from slotrec.tables import plan_lookup
 from slotrec.tables.lookup import check_vocabulary
@@ -49,7 +50,7 @@ class Stepping(ABC):
         threads, device = self.compute.threads, self._network.device
         self._network.set_mode(self.training)
         generators = nullcontext() if self._row_wise else torch.random.fork_rng([device] * (device.type == "cuda"))
-        with generators, open_lanes(*((threads, 1) if self._row_wise else (1, threads))) as self._lanes:
+        with generators, open_lanes(1 if self._row_wise else threads) as self._lanes:
             yield
 
     def feed(self, items: Iterator[tuple[Prepared | None, T]]) -> Iterator[tuple[Prepared | None, T]]:
