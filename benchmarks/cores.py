@@ -1,8 +1,9 @@
 """How much of a training step runs on one thread only, and what that allows on more cores than there are here.
 
 All times are the threads' own processor times, so lanes may outnumber cores. On one thread only are: all that the
-stepping thread does outside its lanes, metrics included; and within lanes, all but kernels,
-since Python holds its lock. Reading runs ahead of the step, and is not part of it.
+stepping thread does outside its lanes, metrics included; all that a single lane does; and within several lanes, all
+but kernels, since Python holds its lock. A step is taken to last that long, plus the kernels of its slowest lanes.
+Parsing is left out, as any number of threads do it. One thread cuts and deduplicates batches, beside the steps.
 """
 
 import logging
@@ -20,63 +21,85 @@ from harness import HERE, LAYOUTS, arguments, clicks, print_table
 
 import slotrec
 from slotrec.core.kernels import Kernel
+from slotrec.data.window import Window
 from slotrec.training import engine
 from slotrec.training.compute import Compute, Lanes
+from slotrec.training.stepping import Stepping
 
 MANY = 16
 
 
 @contextmanager
 def clocks(threads: int) -> Iterator[Counter[str]]:
-    """Seconds of the "stepping" thread, of it "within" lanes, of all "lanes", and of the "kernels" in those."""
-    own, lock, spent = threading.local(), threading.Lock(), Counter[str]()
+    """Seconds "alone", in "shared" kernels, in the "slowest" lanes' of those, and for "batches"."""
+    own, spent, run, choose = threading.local(), Counter[str](), Lanes.run, Compute.choose
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any, **keywords: Any) -> Any:
-            counts, started = name != "kernels" or getattr(own, "lanes", False), time.thread_time()
-            setattr(own, name, True)
+        def twin(*arguments: Any, **keywords: Any) -> Any:
+            started = time.thread_time()
             result = function(*arguments, **keywords)
-            setattr(own, name, False)
-            with lock:
-                spent[name] += (time.thread_time() - started) * counts
+            spent[name] += time.thread_time() - started
             return result
 
-        return run
+        return twin
 
-    run, choose = timed("within", Lanes.run), Compute.choose
+    def call(kernel: Kernel[..., Any], *arguments: Any) -> Any:
+        started = time.thread_time()
+        result = kernel.compiled(*arguments)
+        own.kernels = getattr(own, "kernels", 0) + time.thread_time() - started
+        return result
+
+    def run_timed(self: Lanes, work: Callable[[int], Any], lanes: int) -> list[Any]:
+        def lane(number: int) -> tuple[Any, float, float]:
+            own.kernels, started = 0, time.thread_time()
+            return work(number), time.thread_time() - started, own.kernels
+
+        if lanes == 1:
+            return run(self, work, lanes)
+        results, seconds, kernels = zip(*run(self, lane, lanes), strict=True)
+        spent["alone"] += sum(seconds[1:]) - sum(kernels)  # the first lane is the stepping thread
+        spent["shared"] += sum(kernels)
+        spent["slowest"] += max(kernels)
+        return list(results)
+
     with ExitStack() as stack:
         for owner, name, twin in (
-            (engine, "step_through", timed("stepping", engine.step_through)),
-            (Lanes, "run", lambda self, work, lanes: run(self, timed("lanes", work), lanes)),
-            (Kernel, "__call__", timed("kernels", Kernel.__call__)),
+            (engine, "step_through", timed("alone", engine.step_through)),
+            (Lanes, "run", run_timed),
+            (Kernel, "__call__", call),
+            (Window, "cut", timed("batches", Window.cut)),
+            (Stepping, "prepare", timed("batches", Stepping.prepare)),
             (Compute, "choose", lambda *given: replace(choose(*given), threads=threads)),
         ):
             stack.enter_context(patch.object(owner, name, twin))
         yield spent
 
 
-def times(model: str, log: Path, batch: int, threads: int) -> tuple[float, float]:
-    """The seconds on one thread only, and those that lanes share."""
+def times(model: str, log: Path, batch: int, threads: int) -> Counter[str]:
     keys = {"workspace": str(log), "mode": "train", "dataset.train.batch_size": batch}
     with clocks(threads) as spent:
         slotrec.run(HERE / f"{model}.yaml", keys | {"runner.train.save_checkpoint_path": None})
-    return spent["stepping"] - spent["within"] + spent["lanes"] - spent["kernels"], spent["kernels"]
+    return spent
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--rows", type=int, default=300_000)
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--batches", type=int, nargs="+", default=[1024, 8192])
     args, lines = parser.parse_args(), []
     logging.getLogger("slotrec").setLevel(logging.ERROR)
     for model in ("dnn", "deepfm", "fm"):
         for batch in args.batches:
             log = clicks(args.data, LAYOUTS[model], args.rows)
-            (alone, shared), many = (times(model, log, batch, threads) for threads in (2, MANY))
-            lanes = MANY // 2 if model == "fm" else MANY
-            gain = (alone + shared) / (many[0] + many[1] / lanes)
-            lines.append([model, f"{batch:,}", f"{alone / (alone + shared):.1%}", f"{gain:.1f}"])
-    print_table(["Model", "Batch", "On one thread only", f"Speed-up that {MANY} cores would allow"], lines)
+            few, many = (times(model, log, batch, threads) for threads in (2, MANY))
+            shares = (f"{own['alone'] / (own['alone'] + own['shared']):.1%}" for own in (few, many))
+            gain = (few["alone"] + few["shared"] + few["batches"]) / max(
+                many["alone"] + many["slowest"], many["batches"]
+            )
+            lines.append([model, f"{batch:,}", *shares, f"{gain:.1f}"])
+    print_table(
+        ["Model", "Batch", "On one thread only, of 2", f"Of {MANY}", f"Speed-up projected for {MANY} cores"], lines
+    )
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,13 @@ SLOTREC = [sys.executable, "-m", "slotrec"]
 LAYOUTS = {"dnn": "dnn", "deepfm": "deepfm", "fm": "deepfm", "logistic_regression": "dnn"}
 
 Figures = dict[str, float]
+
+# A process starts with its parent's peak, so a small one stands between.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -53,11 +59,11 @@ def run_slotrec(config: Path, *overrides: str) -> tuple[list[dict[str, Any]], fl
 def peak_of(command: list[Any], folder: str | Path) -> float:
     """Run it in `folder`, with all its output in the file "log" there. Returns its peak memory in MiB."""
     with Path(folder, "log").open("w") as log:
-        process = subprocess.Popen(list(map(str, command)), cwd=folder, stdout=log, stderr=log)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
+        arguments = [sys.executable, "-c", _LAUNCHER, *map(str, command)]
+        done = subprocess.run(arguments, cwd=folder, stdout=subprocess.PIPE, stderr=log)
+    if done.returncode:
         sys.exit(Path(folder, "log").read_text())
-    return usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    return int(done.stdout) / (1 << 20 if sys.platform == "darwin" else 1 << 10)
 
 
 def spread(ratios: list[float]) -> str:

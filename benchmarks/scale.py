@@ -42,7 +42,7 @@ def step_cost(rows: int, rounds: int) -> list[str]:
 def main() -> None:
     args = arguments(__doc__).parse_args()
     log = clicks(args.data, "deepfm")
-    print_table(["Lines", "Peak MiB", "Training rows/s", "Scoring rows/s"], [memory(log, n) for n in (1, 10, 100)])
+    print_table(["Lines", "Peak MiB", "Training rows/s", "Scoring rows/s"], [memory(log, n) for n in (10, 100)])
     print()
     header = ["Table rows", "ns an id, the same ids", "ns an id, ids from all over"]
     print_table(header, [step_cost(rows, args.rounds) for rows in (10**3, 10**7)])

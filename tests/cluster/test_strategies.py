@@ -95,7 +95,7 @@ def test_async_waits_for_nobody_and_its_rows_are_one_step_stale(rig):
     first, _idle = rig.worker("a", Async), rig.worker("b", Async)
     stepper, seen = Stepper(first.network, Compute(), True, False, first), []
     pull = first.pull
-    first.pull = lambda prepared: seen.append(pull(prepared)) or seen[-1]
+    first.pull = lambda prepared, shared: seen.append(pull(prepared)) or seen[-1]
     with stepper.running():
         for step, _ in first.feed((stepper.prepare(BATCHES[0], (0, 0, n)), None) for n in range(4)):
             stepper.step(step)

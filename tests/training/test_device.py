@@ -66,6 +66,19 @@ def test_a_bounded_table_may_move_its_rows_between_steps(device):
     assert_close(results(rig, Compute(device), limits=limits), results(rig, Compute(), limits=limits))
 
 
+def test_weights_that_a_model_moves_as_cudnn_does_go_on_training():
+    def move(model, _):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+    rig = Rig("gru4rec", {})
+    plain, moving = (Network(rig.blueprint, (SGD, SGD), 0, "cpu:0") for _ in range(2))
+    moving.model.register_forward_pre_hook(move)
+    for network in (plain, moving):
+        steps(Exchange(network, True), rig.batches, Compute("cpu:0"))
+    torch.testing.assert_close(moving.model.state_dict(), plain.model.state_dict())
+
+
 @in_both_places
 def test_what_crosses_the_bus(resident, monkeypatch):
     """Of a batch that repeats four rows: its distinct rows at most, and with tables on the device, none again."""

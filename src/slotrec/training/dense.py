@@ -74,6 +74,13 @@ class DenseOptimizer:
             else:
                 slot.copy_(gradient.to_dense())
 
+    def take_back(self) -> None:
+        """Those parameters that a model has moved out of the buffer, as `flatten_parameters` does on a GPU."""
+        start, size = self.values.data_ptr(), self.values.element_size()
+        for parameter, span in zip(self.parameters, self._spans, strict=True):
+            if parameter.numel() and parameter.data_ptr() != start + span.start * size:
+                parameter.data = self.values[0, span].view_as(parameter)
+
     def gradient(self, lanes: int) -> Tensor:
         """A copy of the sum of the lanes' gradients."""
         return self._gradients[:lanes].sum(0) if lanes > 1 else self._gradients[0].clone()

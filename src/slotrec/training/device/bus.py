@@ -23,6 +23,7 @@ class Bus:
         host.numpy()[...] = array
         if self._stream is None:
             return lambda: host
+        torch.cuda.set_device(self.device)  # or a thread that reads ahead would open the first GPU too
         with torch.cuda.stream(self._stream):
             tensor, done = host.to(self.device, non_blocking=True), self._stream.record_event()
 

@@ -1,5 +1,6 @@
-"""A step whose pooling, model and dense update are queued on a device, which is waited for once."""
+"""A step whose pooling, model and dense update are queued on a device, while the host gets on with the next."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ class DeviceStepper(Stepping):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running(), self._rows.running():
+        with _on(self._network.device), super().running(), self._rows.running():
             yield
 
     def feed(self, items: Iterator[tuple[Prepared | None, T]]) -> Iterator[tuple[Prepared | None, T]]:
@@ -101,6 +102,7 @@ class DeviceStepper(Stepping):
             self._network.dense.reserve(1)
             found = zip(vectors, self._gradients(loss, loss_scale * len(inputs), vectors, 0), strict=True)
             push = self._rows.pushing(prepared, [torch.zeros_like(v) if own is None else own for v, own in found])
+        self._network.dense.take_back()
         fetched = self._bus.fetch([loss, *outputs.values()])
         if self._following is not None:
             with self.exchange.timed():
@@ -124,6 +126,21 @@ class DeviceStepper(Stepping):
 
     def _vectors(self, table: int, ids: NDArray[np.int64], spaces: NDArray[np.int32]) -> Tensor:
         return self._rows.look_up(table, ids, spaces)
+
+
+@contextmanager
+def _on(device: torch.device) -> Iterator[None]:
+    """It is the thread's current one, and float32 means that in cuDNN too, which would take TF32 for it."""
+    if device.type != "cuda":
+        yield
+        return
+    others = dict.fromkeys(
+        ("enabled", "benchmark", "benchmark_limit", "deterministic", "fp32_precision")
+    )  # as they are
+    with torch.cuda.device(device), torch.backends.cudnn.flags(allow_tf32=False, **others):
+        # An RNN's weights lie in the optimiser's buffer, so cuDNN copies them for each call, and says so.
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        yield
 
 
 def _then_none(items: Iterator[T]) -> Iterator[Any]:
