@@ -124,6 +124,7 @@ def reseal(folder, change):
         (lambda stored: stored["files"].pop("dense.safetensors"), 'lists no "dense.safetensors"'),
         (lambda stored: stored.pop("optimizers"), 'lacks "optimizers"'),
         (lambda stored: stored["network"]["schema"].update(dense=[["price"]]), '"network.schema.dense.0"'),
+        (lambda stored: stored["network"]["schema"].update(sparse=["\ud800"]), 'not Unicode in "network.schema"'),
         (lambda stored: stored["progress"].update(step=True), 'has "True" for "progress.step"'),
         (lambda stored: stored["compute"].update(lanes=1), 'unknown key "compute.lanes"'),
     ],

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from slotrec.checkpoint.forms import COUNT, NUMBER, Closed, Each, OneOf
+from slotrec.checkpoint.forms import COUNT, NUMBER, Closed, Each, OneOf, Unicode
 
 _TEXTS = [str]
 _TALLY = Closed(
@@ -52,8 +52,8 @@ CONTENTS: dict[str, Any] = {
     "started?": COUNT,
     "network?": {
         "model": str,
-        "options": dict,
-        "schema": _SCHEMA,
+        "options": Unicode(dict),
+        "schema": Unicode(_SCHEMA),
         "padding": OneOf(int, None),
         "hash_ids": bool,
         **dict.fromkeys(("features?", "vocabulary?", "log?"), dict),

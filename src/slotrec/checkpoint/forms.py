@@ -4,6 +4,8 @@ A form is a type; None; a range of integers; [form], for a list of any length; (
 dict, whose keys that end in "?" are optional; or one of the classes here.
 """
 
+import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +24,13 @@ class Each:
     form: Any
 
 
+@dataclass(frozen=True)
+class Unicode:
+    """A form whose strings have no lone surrogates, which JSON allows and UTF-8 does not."""
+
+    form: Any
+
+
 class OneOf:
     def __init__(self, *forms: Any) -> None:
         self.forms = forms
@@ -35,6 +44,10 @@ def misfits(value: Any, form: Any, place: str = "") -> Iterator[str]:
     """A clause for each, as in 'has "x" for "progress.step"'."""
     inner: list[tuple[Any, Any]] = []
     match form, value:
+        case Unicode(), _:
+            yield from misfits(value, form.form, place)
+            if re.search("[\ud800-\udfff]", json.dumps(value, ensure_ascii=False)):
+                yield f"has text that is not Unicode in {quote(place.removesuffix('.'))}"
         case Each(), dict():
             inner = [(key, form.form) for key in value]
         case dict(), dict():

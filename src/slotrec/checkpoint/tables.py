@@ -48,7 +48,7 @@ def _check_shard(checkpoint: Checkpoint, part: str, arrays: Arrays, dims: Mappin
         if table in dims:
             wanted[name] = np.float32, (*rows, 1 if state == ROW_SQUARES else dims[table])
     for name, (kind, shape) in wanted.items():
-        if name not in arrays or (arrays[name].dtype, arrays[name].shape) != (kind, shape):
+        if name not in arrays or arrays[name].dtype != kind or arrays[name].shape != shape:
             raise checkpoint.damaged(f"{quote(part)} has no {quote(name)} of {np.dtype(kind)}{list(shape)}")
 
 
