@@ -19,7 +19,6 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 TARGETS = {
@@ -45,7 +44,7 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
 
 
-def run_cases(name, options, folder, current):
+def run_cases(name, options, folder, current, stopped):
     os.chdir(folder)
     logging.disable()
     module = importlib.import_module(f"release.{TARGETS[name]}")
@@ -53,8 +52,6 @@ def run_cases(name, options, folder, current):
     limit_memory()
     warnings.simplefilter("error", RuntimeWarning)
     outcomes, faults, started = Counter(), Counter(), time.process_time()
-    stopped = []
-    signal.signal(signal.SIGINT, lambda *_: stopped.append(True))
     cases = [options.case] if options.case is not None else range(options.cases or sys.maxsize)
     for current.value in cases:
         peak = peak_memory()
@@ -68,7 +65,7 @@ def run_cases(name, options, folder, current):
             faults[kind := (type(error), place.filename, place.lineno)] += 1
             if faults[kind] == 1:
                 print(f"{name}: a fault at --case {current.value}\n{traceback.format_exc(-4)[-3000:]}", flush=True)
-        if stopped or (not options.cases and time.process_time() - started >= options.seconds):
+        if stopped.value or (not options.cases and time.process_time() - started >= options.seconds):
             break
     signal.setitimer(signal.ITIMER_PROF, 0)
     print(
@@ -92,21 +89,21 @@ def main():
         parser.error(f"there is no target {unknown.pop()}. The targets are {', '.join(TARGETS)}.")
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
     failed, context = False, multiprocessing.get_context("fork")
+    stopped = context.RawValue("b", 0)  # shared, since a training run takes Ctrl-C for itself
+    signal.signal(signal.SIGINT, lambda *_: setattr(stopped, "value", 1))
     with tempfile.TemporaryDirectory(prefix="slotrec-fuzz-") as scratch:
         os.environ |= {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(Path(options.cache or scratch).resolve())}
         for name in options.targets or TARGETS:
             current = context.RawValue("q", -1)
-            process = context.Process(target=run_cases, args=(name, options, tempfile.mkdtemp(dir=scratch), current))
+            folder = tempfile.mkdtemp(dir=scratch)
+            process = context.Process(target=run_cases, args=(name, options, folder, current, stopped))
             process.start()
-            with suppress(KeyboardInterrupt):
-                process.join()
-            interrupted = process.is_alive()
             process.join()
             if process.exitcode < 0:
                 ending = "a hang" if process.exitcode == -signal.SIGPROF else signal.Signals(-process.exitcode).name
                 print(f"{name}: {ending} at --case {current.value}", flush=True)
             failed |= process.exitcode != 0
-            if interrupted:
+            if stopped.value:
                 break
     return int(failed)
 
