@@ -190,3 +190,10 @@ def test_a_field_that_no_float_holds_or_that_holds_itself_is_refused():
         pickle_file([[1, 1, 1, values]])
         with refused(DataError, "record 0 has other things than numbers"):
             read(outputs=OUTPUTS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_is_a_bad_row_without_a_warning_from_numpy():
+    nan = np.full((2, 2), 0x7F800001, np.uint32).view(np.float32)
+    tensor_file([record(0), [*record(2)[:3], nan]])
+    assert read(outputs=OUTPUTS, max_bad_rows=2) == [row(0), row(1)]

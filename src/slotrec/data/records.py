@@ -105,7 +105,8 @@ class RecordBlocks:
                 parts += parts_of(read_payload(file, chunk, packed=own.packed, plain=plain))
         ignored: dict[str, int] = {}
         picked = [self._pick(part, ignored) for part in parts]
-        rows, faults = bind(Samples(list(map(Column.concat, zip(*picked, strict=True)))), self._named)
+        with np.errstate(invalid="ignore"):  # a signalling NaN is a bad row like any other
+            rows, faults = bind(Samples(list(map(Column.concat, zip(*picked, strict=True)))), self._named)
         firsts, bad = np.cumsum([0, *map(len, parts)]), []
         for row, fault in faults.items():
             which = int(np.searchsorted(firsts, row, side="right")) - 1
