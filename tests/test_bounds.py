@@ -1,9 +1,11 @@
-"""Kernels check no bounds, so their tests run once more with Numba's checks on."""
+"""Kernels check no bounds, so their tests run once more with Numba's checks on, and so does a little fuzzing."""
 
 import os
 import subprocess
 import sys
 
+import pytest
+from release.fuzz import TARGETS
 from support import PROJECT
 
 KERNEL_TESTS = [
@@ -21,11 +23,23 @@ gather(np.zeros((1, 8), "f"), np.array([1], "i"), 4, np.zeros((1, 16), "f"))
 """
 
 
-def test_no_kernel_reads_or_writes_out_of_bounds(tmp_path):
-    def python(*arguments):
-        checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-        return subprocess.run([sys.executable, *arguments], cwd=PROJECT, env=checked, capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("kernels")
 
-    assert "IndexError" in python("-c", OVERRUN).stderr
-    done = python("-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", *KERNEL_TESTS)
+
+def python(cache, *arguments):
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache)}
+    return subprocess.run([sys.executable, *arguments], cwd=PROJECT, env=checked, capture_output=True, text=True)
+
+
+def test_no_kernel_reads_or_writes_out_of_bounds(cache):
+    assert "IndexError" in python(cache, "-c", OVERRUN).stderr
+    done = python(cache, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", "-k", "not avx512", *KERNEL_TESTS)
     assert done.returncode == 0, done.stdout
+
+
+def test_fuzzing_finds_no_fault(cache):
+    done = python(cache, "tests/release/fuzz.py", "--cases", "300", "--cache", cache)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [line.partition(" in ")[0] for line in done.stdout.splitlines()] == [f"{n}: 300 cases" for n in TARGETS]

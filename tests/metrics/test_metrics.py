@@ -3,8 +3,8 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 from support import SCHEMA, fault, random_batch
 
-from slotrec.metrics import AUC, ClickMetrics, Mean
-from slotrec.metrics.auc import MOST_BUCKETS
+from slotrec.metrics import ClickMetrics, Mean
+from slotrec.metrics.auc import AUC, MOST_BUCKETS
 
 
 def auc_of(scores, labels, parts=1):

@@ -63,6 +63,6 @@ def test_rows_of_another_width_are_refused():
 def test_the_kernels_are_right_on_a_processor_without_avx512(tmp_path):
     """A run that is resumed on such a machine keeps to them."""
     plain = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "numpys or nan"]
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", "-p", "no:cacheprovider", __file__, "-k", "numpys or nan"]
     done = subprocess.run(command, cwd=PROJECT, env=plain, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

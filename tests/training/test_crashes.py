@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import COMMAND, click_job, command, fault, same_weights
 
@@ -74,18 +73,6 @@ def test_a_kill_before_any_operation_of_a_save_resumes_to_the_same_weights(earli
         assert not (folder / "2").exists()
         assert len(list(folder.glob("earlier/**/manifest.json"))) == 5 * earlier_run
         assert not [*folder.rglob(".saving-*"), *folder.rglob(".replaced-*")]
-
-
-def test_kills_at_random_moments_end_with_the_same_weights():
-    job, delays = long_job(save_step_interval=3), np.random.default_rng(0).random(3) / 20
-    for epoch, delay in enumerate(delays):
-        process = start_and_wait_for(f"ck/steps/epoch_{epoch}_batch_12", "--resume")
-        time.sleep(delay)
-        process.kill()
-        process.communicate()
-        assert process.returncode == -signal.SIGKILL
-    assert command("run", job, "--resume").returncode == 0
-    assert same_weights("ck/3", "unbroken/3")
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -95,7 +95,8 @@ def test_what_crosses_the_bus(resident, monkeypatch):
 @on_devices
 @in_both_places
 def test_a_run_saves_within_a_pass_and_resumes_to_the_same_weights(resident, device, monkeypatch):
-    job, keys = click_job(users=300, epochs=2, save_step_interval=3, keep_step_checkpoints=99), ["mode=train"]
+    job = click_job(users=300, epochs=2, save_step_interval=3, keep_step_checkpoints=99, precision="fp32")
+    keys = ["mode=train"]
     slotrec.run(job, [*keys, "runner.train.save_checkpoint_path=plain"])
     choose = Compute.choose
     monkeypatch.setattr(Compute, "choose", lambda *own: replace(choose(*own), device=device, resident=resident))
