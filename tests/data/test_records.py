@@ -12,7 +12,10 @@ from support import SCHEMA, command, read, refused, rows_of, source_of, write
 from slotrec import DataError, recordio
 from slotrec.core import DenseSlot, Schema
 from slotrec.data import IdRule, Order
+from slotrec.data.binding import bind
+from slotrec.data.layout import Layout
 from slotrec.data.record_writer import write_records
+from slotrec.data.samples import Column, Samples
 from slotrec.recordio import Compressor, LoDTensor, RecordIOWriter, RecordWriter
 
 OUTPUTS = ("click", "a", "b", "d")
@@ -197,3 +200,27 @@ def test_a_signalling_nan_is_a_bad_row_without_a_warning_from_numpy():
     nan = np.full((2, 2), 0x7F800001, np.uint32).view(np.float32)
     tensor_file([record(0), [*record(2)[:3], nan]])
     assert read(outputs=OUTPUTS, max_bad_rows=2) == [row(0), row(1)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_weight_past_float32_is_a_bad_row_without_a_warning_from_numpy():
+    ids, lengths = np.array([4, 5]), np.ones(2, np.int64)
+    weighted = Column("a", ids, lengths, weights=np.array([0.5, 1e300]))
+    others = [Column("click", ids % 2, lengths), Column("b", ids, lengths), Column("d", np.ones(4), 2 * lengths)]
+    layout = Layout(schema=SCHEMA, outputs=OUTPUTS)
+    batch, faults = bind(Samples([others[0], weighted, *others[1:]]), layout)
+    assert list(faults) == [1]
+    assert batch.ids.weights.tolist() == [0.5, 1]
+
+
+@pytest.mark.parametrize("spell", [list, lambda values: [values], lambda values: list(map(str, values))])
+@pytest.mark.parametrize("other", [7, -7, 0.5, np.uint64(7)])
+@pytest.mark.parametrize("first", [0, 3])  # of the others: in the same chunk, or the next
+def test_an_integer_past_63_bits_is_an_id_by_its_bits_and_a_quantity_by_its_value(spell, other, first):
+    big = 2**64 - 2**40
+    large = np.array([big, 1], np.uint64) if isinstance(other, np.uint64) else spell([big, 1])
+    small = np.array([other, other]) if isinstance(other, np.uint64) else spell([other, other])
+    pickle_file([[1, [big], [-1], large]] * (1 + first) + [[0, [-2], [big], small]])
+    *_, one, two = read(outputs=OUTPUTS)
+    assert (one["d"], two["d"]) == ([big, 1], [other, other])
+    assert [ids[0] % 2**64 for ids in (one["a"], one["b"], two["a"], two["b"])] == [big, 2**64 - 1, 2**64 - 2, big]

@@ -29,24 +29,29 @@ def pack(cells: Sequence[Any]) -> Packed:
     if kinds == {np.ndarray} and len(types := {cell.dtype for cell in cells}) == 1 and types.pop().kind in "biuf":
         joined = np.concatenate(cells, axis=None)
         lengths = np.fromiter((cell.size for cell in cells), np.int64, len(cells))
-        return joined if joined.dtype.kind == "f" and joined.itemsize in (4, 8) else _widened(joined), lengths
+        if joined.dtype.kind == "f":
+            return joined if joined.itemsize in (4, 8) else joined.astype(np.float64), lengths
+        return _signed(joined.astype(np.int64), lengths, joined >= 2**63 if joined.dtype.kind == "u" else None)
     flat = [_numbers(cell) for cell in cells]
     values = list(chain.from_iterable(flat))
     if any(isinstance(value, float) for value in values):
         return _packed(array("d", values), values, flat)
     if outside := [value for value in values if not -(2**63) <= value < 2**64]:
         raise ValueError(f"{outside[0]} does not fit in 64 bits")
-    return _packed(array("Q", [value % 2**64 for value in values]), values, flat)
+    bits = np.array([value % 2**64 for value in values], np.uint64).view(np.int64)
+    return _signed(bits, np.fromiter(map(len, flat), np.int64), np.array([value >= 2**63 for value in values], bool))
 
 
-def _widened(values: NDArray[Any]) -> NDArray[Any]:
-    return values.astype(np.float64 if values.dtype.kind == "f" else np.int64)
+def _signed(bits: NDArray[Any], lengths: NDArray[np.int64], wrapped: NDArray[np.bool_] | None) -> Packed:
+    return (bits, lengths, None, wrapped) if wrapped is not None and wrapped.any() else (bits, lengths)
 
 
 def _packed(joined: "array[Any]", values: list[Any], cells: Sequence[Any]) -> Packed:
     found = np.frombuffer(joined, np.float64 if joined.typecode == "d" else np.int64)
     lengths = np.fromiter(map(len, cells), np.int64, len(cells))
-    if joined.typecode != "d" or not (np.abs(found) >= 2**53).any():
+    if joined.typecode == "Q":
+        return _signed(found, lengths, found < 0)
+    if joined.typecode == "q" or not (np.abs(found) >= 2**53).any():
         return found, lengths
     whole = [isinstance(value, int) and -(2**63) <= value < 2**64 for value in values]
     exact = array("Q", [value % 2**64 if is_whole else 0 for value, is_whole in zip(values, whole, strict=True)])

@@ -88,7 +88,8 @@ def _ids(column: Column, name: str, rule: IdRule, layout: Layout, faults: _Fault
     values = column.values
     if column.weights is not None:
         with np.errstate(over="ignore"):
-            wrong = ~np.isfinite(column.weights.astype(np.float32))
+            column = replace(column, weights=(weights := column.weights.astype(np.float32)))
+        wrong = ~np.isfinite(weights)
         faults.of_values(column, wrong, name, "whose weight is not a finite float32 number.\nCorrect it.")
     if column.real:
         written_whole, exact = column.integers or (np.zeros(values.size, bool), 0)
@@ -108,7 +109,7 @@ def _ids(column: Column, name: str, rule: IdRule, layout: Layout, faults: _Fault
 
 def _fill(out: NDArray[np.float32], column: Column, name: str, faults: _Faults) -> None:
     with np.errstate(over="ignore"):
-        values = column.values.astype(np.float32, copy=False)
+        values = column.quantities.astype(np.float32, copy=False)
     faults.of_lengths(column, width := out.shape[1], name)
     faults.of_values(column, ~np.isfinite(values), name, "which is not a finite float32 number.\nCorrect it.")
     if column.weights is not None:

@@ -23,6 +23,7 @@ class Column:
     """One output of every sample, end to end. `name` may be empty.
 
     integers: where floats are mixed with integers that a float rounds, (which values are integers, their 64 bits).
+    wrapped: which of the int64 values are negative only because they stand for 2^63 or more.
     weights: one for each id.
     """
 
@@ -30,23 +31,32 @@ class Column:
     values: NDArray[Any]
     lengths: NDArray[np.int64]
     integers: tuple[NDArray[np.bool_], NDArray[np.int64]] | None = None
+    wrapped: NDArray[np.bool_] | None = None
     weights: NDArray[Any] | None = None
 
     @classmethod
     def concat(cls, parts: Sequence["Column"]) -> "Column":
         if len(parts) == 1:
             return parts[0]
-        values, integers, weights = np.concatenate([part.values for part in parts]), None, None
+        values, integers, wrapped, weights = np.concatenate([part.values for part in parts]), None, None, None
         if values.dtype.kind == "f" and any(part.integers or not part.real for part in parts):
             flags, exact = zip(*(part._integers() for part in parts), strict=True)
             integers = np.concatenate(flags), np.concatenate(exact)
+            values = np.concatenate([part.quantities for part in parts])
+        elif any(part.wrapped is not None for part in parts):
+            wrapped = np.concatenate([part.quantities >= 2.0**63 for part in parts]) & (values < 0)
         if any(part.weights is not None for part in parts):
             weights = np.concatenate([part.every_weight for part in parts])
-        return cls(parts[0].name, values, np.concatenate([part.lengths for part in parts]), integers, weights)
+        return cls(parts[0].name, values, np.concatenate([part.lengths for part in parts]), integers, wrapped, weights)
 
     def _integers(self) -> tuple[NDArray[np.bool_], NDArray[np.int64]]:
         exact = np.zeros(self.values.size, np.int64) if self.real else self.values.astype(np.int64)
         return self.integers or (np.full(self.values.size, not self.real), exact)
+
+    @property
+    def quantities(self) -> NDArray[Any]:
+        """The values as numbers, which as ids are only 64 bits."""
+        return self.values if self.wrapped is None else np.where(self.wrapped, self.values.view(np.uint64), self.values)
 
     @property
     def every_weight(self) -> NDArray[Any]:
