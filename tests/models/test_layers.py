@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import SCHEMA, random_batch
 
+from slotrec.core import DenseSlot
 from slotrec.models import MLP, Dropout
 from slotrec.models.arithmetic import Arithmetic
 from slotrec.models.catalog import BUILT_IN
@@ -87,7 +88,11 @@ def assert_close(found, expected):
         np.testing.assert_allclose(found[name], expected[name], rtol=1e-4, atol=2e-5, err_msg=name)
 
 
-@pytest.mark.parametrize("schema", [SCHEMA, replace(SCHEMA, dense=()), replace(SCHEMA, sparse=("a",))], ids=str)
+@pytest.mark.parametrize(
+    "schema",
+    [SCHEMA, replace(SCHEMA, dense=()), replace(SCHEMA, sparse=("a",), dense=(DenseSlot("d", (19,)),))],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("name", "options"),
     [*((name, {}) for name in FUSED), *((name, {"sparse_feature_dim": 33}) for name in ("fm", "dnn", "deepfm"))],

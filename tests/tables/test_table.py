@@ -132,6 +132,22 @@ def test_rows_dense_layers_and_the_gpus_twin_take_the_same_steps(kind):
     np.testing.assert_allclose(twin, flat, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_rows_of_one_weight_move_as_the_first_column_of_wider_ones(kind):
+    rule, rng = Rule(kind=kind, learning_rate=0.1, l1=0.01, l2=0.02), np.random.default_rng(0)
+    tables = [new_table(dim, rule.states, init_std=1) for dim in (1, 2)]
+    for step in range(1, 4):
+        ids, gradients = rng.permutation(900)[:700], rng.normal(size=(3, 700, 16)).astype(np.float32)
+        for table in tables:
+            pull(table, range(0, 900, 2))
+            pulled = pull(table, ids, create=False)  # half of them have no row
+            for part in (slice(0, 37), slice(37, 37), slice(37, 700)):
+                table.push(pulled, gradients, part, rule, step, 0.5)
+    narrow, wide = (table.dump() for table in tables)
+    for name in ("weights", *rule.states):
+        np.testing.assert_allclose(narrow[f"t/{name}"], wide[f"t/{name}"][:, :1], rtol=1e-6, atol=1e-7)
+
+
 def test_a_pull_that_threads_share_makes_the_same_rows():
     rng, found = np.random.default_rng(0), []
     batches = [np.unique(rng.integers(30_000, size=9000)) for _ in range(3)]

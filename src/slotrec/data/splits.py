@@ -106,7 +106,8 @@ def read_range(split: Split, buffer: bytearray) -> Text:
     except OSError as error:
         raise DataError(f"{file}: cannot be read: {error.strerror}.") from None
     stop = end.start() if end else filled
-    last_line = max(buffer.rfind(b"\n", 0, stop), buffer.rfind(b"\r", max(stop - LONGEST_LINE - 1, 0), stop)) + 1
+    last_line = buffer.rfind(b"\n", 0, stop) + 1
+    last_line = max(last_line, buffer.rfind(b"\r", last_line, stop) + 1)
     if stop - last_line > LONGEST_LINE:
         raise too_long(file, base + last_line)
     stop += end is not None

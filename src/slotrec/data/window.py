@@ -38,19 +38,22 @@ class Window:
             return
         room = 1.25 * min(self._expected_rows / max(len(held) + len(block), 1) + 1, 64)
 
-        def joined(name: str, first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
+        def joined(name: str, first: NDArray[Any], second: NDArray[Any], shift: int = 0) -> NDArray[Any]:
             array, size = self._arrays.get(name), len(first) + len(second)
             if array is None or len(array) < size:
                 array = self._arrays[name] = np.empty((int(size * room), *first.shape[1:]), first.dtype)
             if first.base is not array:
                 array[: len(first)] = first
-            array[len(first) : size] = second
+            if shift:
+                np.add(second, shift, out=array[len(first) : size])
+            else:
+                array[len(first) : size] = second
             return array[:size]
 
         old, new, weights = held.ids, block.ids, None
         if old.weights is not None or new.weights is not None:
             weights = joined("weights", old.every_weight, new.every_weight)
-        offsets = joined("offsets", old.offsets, new.offsets[1:] + old.values.size)
+        offsets = joined("offsets", old.offsets, new.offsets[1:], old.values.size)
         ids = Ragged(joined("ids", old.values, new.values), offsets, weights)
         dense, labels = joined("dense", held.dense, block.dense), joined("labels", held.labels, block.labels)
         notes = {name: joined(f"note {name}", held.notes[name], own) for name, own in block.notes.items()}
@@ -68,7 +71,8 @@ class Window:
 
 def take_rows(batch: Batch, rows: NDArray[np.int64]) -> Batch:
     ids, slots = batch.ids, len(batch.schema.sparse)
-    size = int((ids.offsets[(rows + 1) * slots] - ids.offsets[rows * slots]).sum())
+    if (size := _ids_in(rows, len(batch), slots, ids.offsets)) < 0:
+        raise IndexError("a row is outside the batch")
     values, offsets = np.empty(size, np.int64), np.empty(rows.size * slots + 1, np.int64)
     weights = None if ids.weights is None else np.empty(size, np.float32)
     dense = np.empty((rows.size, batch.dense.shape[1]), np.float32)
@@ -77,7 +81,18 @@ def take_rows(batch: Batch, rows: NDArray[np.int64]) -> Batch:
         values, offsets, _NO_WEIGHTS if weights is None else weights, dense,
     )  # fmt: skip
     notes = {name: own[rows] for name, own in batch.notes.items()}
-    return Batch(batch.schema, Ragged(values, offsets, weights), dense, batch.labels[rows], notes)
+    return Batch(batch.schema, Ragged(values, offsets, weights), dense, batch.labels.take(rows, axis=0), notes)
+
+
+@kernel
+def _ids_in(rows: I64, most: int, slots: int, offsets: I64) -> int:
+    """-1 unless every row is one of the `most`."""
+    size = 0
+    for row in rows:
+        if not 0 <= row < most:
+            return -1
+        size += peek(offsets, (row + 1) * slots) - peek(offsets, row * slots)
+    return size
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""What logistic regression, FM and DeepFM have in common, and the kernel that trains it."""
+"""What logistic regression, FM and DeepFM have in common, and the kernels that train it."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from slotrec.core import Schema
-from slotrec.core.kernels import F32, I32, I64, F32x2, kernel
-from slotrec.core.simd import LANES, load, peek, splat, store, total
+from slotrec.core.kernels import F32, I32, I64, F32x2, helper, kernel
+from slotrec.core.simd import LANES, load, peek, poke, splat, store, total
 from slotrec.models.base import Axis
 from slotrec.models.fields import FieldOptions, Fields
 from slotrec.models.fused import FusedModel, Work
@@ -58,15 +58,18 @@ class Factorization(FusedModel):
         """The fused step, on top of other `logits` if given: (mean loss, whole logits, each row's derivative)."""
         found, dense, labels = work.bags["linear"], work.parameters["dense"], work.labels
         logits, slopes = np.zeros_like(labels) if logits is None else logits, np.empty_like(labels)
-        is_factor = np.ones(found.vectors.shape[1], np.float32)
-        is_factor[0] = work.gradients["dense"][:] = 0
-        loss = _step(
+        work.gradients["dense"][:] = 0
+        given = (
             found.vectors, found.inverse, found.weights, found.offsets, found.per_row,
             work.dense(self.fields.dense_columns), dense, work.parameters["bias"][0], labels, work.weights, work.scale,
-            is_factor,
-            np.empty((found.per_row + len(dense) + 1, len(is_factor)), np.float32),
             logits, slopes, found.gradient, work.gradients["dense"],
         )  # fmt: skip
+        if "factors" in self.tables:
+            is_factor = np.ones(found.vectors.shape[1], np.float32)
+            is_factor[0] = 0
+            loss = _step(*given, is_factor, np.empty((found.per_row + len(dense) + 1, len(is_factor)), np.float32))
+        else:
+            loss = _linear_step(*given, np.empty((len(found.vectors), 2), np.float32))
         work.gradients["bias"][0] = slopes.sum()
         return loss / len(logits), logits, slopes
 
@@ -75,11 +78,54 @@ class Factorization(FusedModel):
         return loss, {"logit": logits}
 
 
+@helper
+def _judged(row: int, logit: float, labels: F32, row_weights: F32, scale: float, logits: F32, slopes: F32) -> float:
+    """Note the row's logit and slope, and return its loss."""
+    softplus = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
+    logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale * row_weights[row]
+    return (softplus - labels[row] * logit) * row_weights[row]
+
+
+@kernel
+def _linear_step(
+    vectors: F32x2, inverse: I32, weights: F32, offsets: I64, bags: int, values: F32x2, dense: F32x2, bias: float,
+    labels: F32, row_weights: F32, scale: float, logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
+    packed: F32x2,
+) -> float:  # fmt: skip
+    """`_step` without factors. `packed` is scratch space for each key's weight and gradient, eight to a cache line."""
+    columns, loss = dense.shape[0], 0.0
+    for key in range(packed.shape[0]):
+        packed[key, 0], packed[key, 1] = vectors[key, 0], 0
+    for row in range(labels.size):
+        products = splat(0)
+        for d in range(0, columns, LANES):
+            products = products + load(dense, d, columns - d) * load(values, row * columns + d, columns - d)
+        logit = bias + logits[row] + total(products)
+        for i in range(peek(offsets, row * bags), peek(offsets, (row + 1) * bags)):
+            logit += peek(packed, 2 * peek(inverse, i)) * peek(weights, i)
+        logits[row] = logit
+    for row in range(labels.size):
+        loss += _judged(row, logits[row], labels, row_weights, scale, logits, slopes)
+    for row in range(labels.size):
+        slope = slopes[row]
+        for i in range(peek(offsets, row * bags), peek(offsets, (row + 1) * bags)):
+            at = 2 * peek(inverse, i) + 1
+            poke(packed, at, peek(packed, at) + slope * peek(weights, i))
+    for d in range(0, columns, LANES):
+        sums = load(dense_gradient, d, columns - d)
+        for row in range(labels.size):
+            sums = sums + load(values, row * columns + d, columns - d) * slopes[row]
+        store(dense_gradient, d, columns - d, sums)
+    for key in range(packed.shape[0]):
+        gradient[key, 0] += packed[key, 1]
+    return loss
+
+
 @kernel
 def _step(
     vectors: F32x2, inverse: I32, weights: F32, offsets: I64, bags: int, values: F32x2, dense: F32x2, bias: float,
-    labels: F32, row_weights: F32, scale: float, is_factor: F32, fields: F32x2,
-    logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
+    labels: F32, row_weights: F32, scale: float, logits: F32, slopes: F32, gradient: F32x2, dense_gradient: F32x2,
+    is_factor: F32, fields: F32x2,
 ) -> float:  # fmt: skip
     """Add each row's score to `logits`, and add its gradients; returns the summed log loss.
 
@@ -104,9 +150,7 @@ def _step(
             store(fields, sums + d, LANES, summed)
             factor = load(is_factor, d, LANES)
             logit += total(pairs * factor + summed * (1 - factor))
-        softplus = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
-        loss += (softplus - labels[row] * logit) * row_weights[row]
-        logits[row], slopes[row] = logit, (math.exp(logit - softplus) - labels[row]) * scale * row_weights[row]
+        loss += _judged(row, logit, labels, row_weights, scale, logits, slopes)
 
         for d in range(0, width, LANES):
             factor = load(is_factor, d, LANES) * slopes[row]

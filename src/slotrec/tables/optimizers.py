@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core.kernels import F32, I32, F32x2, F32x3, helper, kernel
-from slotrec.core.simd import LANES, load, peek, prefetch, splat, sqrt, store, where_positive
+from slotrec.core.simd import LANES, load, peek, poke, prefetch, splat, sqrt, store, where_positive
 
 _SGD, _ADAGRAD, _ADAM, _FTRL = range(4)
 _KINDS = {"sgd": _SGD, "adagrad": _ADAGRAD, "adam": _ADAM, "ftrl": _FTRL}
 _STATES = {"sgd": (), "adagrad": ("squares",), "adam": ("mean", "squares"), "ftrl": ("linear", "squares")}
-_AHEAD = 6
+_AHEAD = 12
 
 ROW_SQUARES = "row_squares"  # the one state that a table has once a row, not once a weight
 
@@ -72,7 +72,8 @@ def row_updater(
     which = rows, header, found, gradients, frozen_rows
     if rule.states == (ROW_SQUARES,):
         return partial(_update_by_row, settings, penalties, ends, *which)
-    return partial(_update_rows, _KINDS[rule.kind], len(rule.states), settings, penalties, *which)
+    update = _update_weights if columns.shape[1] == 1 and not frozen_rows else _update_rows
+    return partial(update, _KINDS[rule.kind], len(rule.states), settings, penalties, *which)
 
 
 def penalties_of(rule: Rule, loss_scale: float, columns: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -149,6 +150,46 @@ def _update_rows(
             if row < frozen_rows:
                 frozen = load(penalties, 2 * width + d, width - d)
                 store(rows, at, width - d, where_positive(frozen, before, load(rows, at, width - d)))
+
+
+def _update_weights(
+    kind: int, states: int, settings: F32, penalties: F32x2, rows: F32x2, header: int, found: I32, gradients: F32x3,
+    _: int, start: int, stop: int,
+) -> None:  # fmt: skip
+    """`_update_rows` for rows of one weight, none frozen. Many are laid side by side, so that vectors are full."""
+    scratch = np.zeros((2 + states, 16 * LANES), np.float32)
+    _update_across(kind, settings, penalties, rows, header, found, gradients, start, stop, scratch)
+
+
+@kernel
+def _update_across(
+    kind: int, settings: F32, penalties: F32x2, rows: F32x2, header: int, found: I32, gradients: F32x3,
+    start: int, stop: int, scratch: F32x2,
+) -> None:  # fmt: skip
+    """`scratch` has a line for the weights, one for each state, and one for the gradients."""
+    stride, parts, size = rows.shape[1], scratch.shape[0] - 1, scratch.shape[1]
+    threads, distinct, wide = gradients.shape
+    l1, l2 = splat(penalties[0, 0]), splat(penalties[1, 0])
+    for first in range(start, stop, size):
+        count = min(size, stop - first)
+        for i in range(count):
+            prefetch(rows, peek(found, min(first + i + 2 * _AHEAD, stop - 1)) * stride + header)
+            row, gradient = peek(found, first + i), peek(gradients, (first + i) * wide)
+            for thread in range(1, threads):
+                gradient += peek(gradients, (thread * distinct + first + i) * wide)
+            poke(scratch, parts * size + i, gradient)
+            for part in range(3):
+                if part < parts and row >= 0:
+                    poke(scratch, part * size + i, peek(rows, row * stride + header + part))
+        for at in range(0, count, LANES):
+            _update(
+                kind, parts - 1, settings, scratch, at, size, LANES, load(scratch, parts * size + at, LANES), l1, l2
+            )
+        for i in range(count):
+            row = peek(found, first + i)
+            for part in range(3):
+                if part < parts and row >= 0:
+                    poke(rows, row * stride + header + part, peek(scratch, part * size + i))
 
 
 @helper
