@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import SCHEMA, command, read, refused, rows_of, source_of, write
 
-from slotrec import DataError, recordio
+from slotrec import DataError, SlotrecError, recordio
 from slotrec.core import DenseSlot, Schema
 from slotrec.data import IdRule, Order
 from slotrec.data.binding import bind
@@ -193,6 +193,16 @@ def test_a_field_that_no_float_holds_or_that_holds_itself_is_refused():
         pickle_file([[1, 1, 1, values]])
         with refused(DataError, "record 0 has other things than numbers"):
             read(outputs=OUTPUTS)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_an_array_of_text_past_unicode_is_refused(order):
+    pickle_file([good := [1, np.array(["17"], f"{order}U2"), 1, [0.5, 1]]])
+    assert read(outputs=OUTPUTS)[0]["a"] == [17]
+    pickle_file([good, [1, np.array([0x31, 0x110000], f"{order}u4").view(f"{order}U2"), 1, [0.5, 1]]])
+    for reading in (lambda: read(outputs=OUTPUTS), lambda: list(recordio.read_pickles("part"))):
+        with refused(SlotrecError, "record 1 cannot be unpickled", "no character"):
+            reading()
 
 
 @pytest.mark.filterwarnings("error")

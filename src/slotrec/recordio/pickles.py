@@ -6,6 +6,7 @@ NumPy trusts the state that a pickle gives it, so stand-ins take that state and 
 import functools
 import io
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,8 @@ def _bytes(value: Any = b"", encoding: str | bytes = "latin1") -> bytes:
 def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> Any:
     array = np.frombuffer(bytearray(data if type(data) is bytes else _bytes(data)), kind.dtype)
     array = array if kind.dtype.isnative else array.astype(kind.dtype.newbyteorder())
+    if kind.dtype.kind == "U" and array.view(np.uint32).max(initial=0) > sys.maxunicode:
+        raise pickle.UnpicklingError("an array of text holds a number that is no character")
     if shape == array.shape:
         return array
     return array.reshape(shape, order=order) if axes is None else array.reshape(shape).transpose(axes)
