@@ -91,9 +91,9 @@ def test_a_row_is_predicted_as_its_item_is_recommended():
 
 def test_a_click_model_trains_on_a_log_with_negatives_and_is_ranked_by_user():
     grouped = {"dataset.train.group": "user", "dataset.train.metrics": ["hr@1", "mrr"]}
-    metrics = slotrec.run(job("din", {"negatives": 3, "history": 1}, {"epochs": 12}, context_slots=[]), grouped)[
-        -1
-    ].metrics
+    steady = {"learning_rate": 0.005}  # at the others' rate its loss jumps about, and rounding decides where it ends
+    config = job("din", {"negatives": 3, "history": 1}, {"epochs": 12}, context_slots=[], optimizer=steady)
+    metrics = slotrec.run(config, grouped)[-1].metrics
     assert min(metrics[name] for name in ("gauc", "hr@1", "mrr")) > 0.9
     with refused(slotrec.ConfigError, "chooses no items", "predict"):
         slotrec.load("ck").recommend("log.csv")
