@@ -187,13 +187,17 @@ _define_arithmetic(operator.mul, "fmul")
 _define_arithmetic(operator.truediv, "fdiv")
 
 
+def _prefetch(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> None:
+    address = _address(context, builder, kind, array, at, None, ir.IntType(8))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+
+
 @intrinsic
 def prefetch(_: Any, array: Any, at: Any) -> Any:
     """Start fetching the cache line at `at`. Any position is safe."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, array, args[0], args[1], None, ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(3), _INT(1))
+        _prefetch(context, builder, array, *args)
 
     return types.void(array, types.int64), emit
 
@@ -316,7 +320,7 @@ def _multiply_add(builder: Any, paired: bool, left: Any, right: Any, sums: Any) 
 @intrinsic
 def multiply_tile(
     _: Any, left: Any, at: Any, row_step: Any, depth_step: Any, rows: Any,
-    right: Any, start: Any, vector_step: Any, vectors: Any, depth: Any, paired: Any, tile: Any,
+    right: Any, start: Any, vector_step: Any, vectors: Any, depth: Any, paired: Any, tile: Any, ahead: Any,
 ) -> Any:  # fmt: skip
     """One tile of a matrix product, summed in registers. For r < rows and v < vectors:
 
@@ -324,10 +328,11 @@ def multiply_tile(
             left[at + r * row_step + k * depth_step] * (the vector at right[start + v * vector_step + k * LANES])
 
     `tile` is [TILE_ROWS, TILE_VECTORS, LANES]. If `paired`, each operand holds two values from `pair_bf16`.
+    Meanwhile, with AVX-512, as much of `left` as a tile reads is fetched from `ahead`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _, at, row_step, depth_step, rows, _, start, vector_step, vectors, depth, paired, _ = args
+        _, at, row_step, depth_step, rows, _, start, vector_step, vectors, depth, paired, _, ahead = args
         add, mul = builder.add, builder.mul
 
         def address(number: int, position: Any, items: int, target: Any) -> Any:
@@ -345,6 +350,9 @@ def multiply_tile(
                 first = add(start, mul(k.index, _LONG(LANES)))
                 places = [address(5, add(first, mul(vector_step, _LONG(v))), LANES, _FLOATS) for v in range(width)]
                 columns = [builder.load(place, align=4) for place in places]
+                if WIDE:
+                    soon = add(ahead, mul(k.index, _LONG(TILE_ROWS)))
+                    _prefetch(context, builder, signature.args[0], args[0], soon)
                 for row, cells in zip(inside, sums, strict=True):
                     place = address(0, add(add(at, mul(row, row_step)), mul(k.index, depth_step)), 1, _FLOAT)
                     value = _repeat(builder, builder.load(place))
@@ -364,4 +372,4 @@ def multiply_tile(
                         loop(width, in_pairs)
 
     long = types.int64
-    return types.void(left, long, long, long, long, right, long, long, long, long, types.boolean, tile), emit
+    return types.void(left, long, long, long, long, right, long, long, long, long, types.boolean, tile, long), emit

@@ -28,6 +28,7 @@ from slotrec.core.simd import (
     pair_bf16,
     peek,
     poke,
+    prefetch,
     splat,
     store,
     where_positive,
@@ -174,12 +175,16 @@ def _product(
     for edge in range(0, width, block):
         for top in range(0, rows, TILE_ROWS):
             at = max(left, 0) + (top // _STRIP * LANES * (depth + 1) + top % _STRIP if packed else top * depth)
+            ahead = max(left, 0) + ((top + _STRIP) * (depth + 1) if packed else (top + TILE_ROWS) * depth)
             height = min(rows - top, TILE_ROWS)
             for first in range(edge, min(edge + block, width), span):
                 vectors = min((width - first + LANES - 1) // LANES, TILE_VECTORS)
+                for r in range(height if WIDE else 0):
+                    for d in range(0, span + 1, LANES):
+                        prefetch(out, (top + r) * width + first + d)
                 multiply_tile(
                     source, at, row_step, depth_step, height,
-                    scratch, right + first * (depth + 1), LANES * (depth + 1), vectors, depth, bf16, scratch,
+                    scratch, right + first * (depth + 1), LANES * (depth + 1), vectors, depth, bf16, scratch, ahead,
                 )  # fmt: skip
                 for v in range(vectors):
                     column = first + v * LANES
