@@ -2,7 +2,7 @@ import os
 import subprocess
 
 import pytest
-from support import COMMAND, click_job, click_lines, write
+from support import COMMAND, click_job, click_lines, command, write
 
 from slotrec.core.kernels import load_kernels
 
@@ -29,3 +29,10 @@ def test_memory_does_not_grow_with_the_files():
             file.writelines([lines] * copies)
         peaks.append(peak_megabytes("run", job, "-o", "phase.train.thread_num=2", *(f"-o{text}" for text in options)))
     assert peaks[1] - peaks[0] < 100
+
+
+def test_a_step_through_autograd_imports_no_sympy():
+    """That would cost the first pass a second."""
+    done = command("run", click_job(model="dcn"), env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert done.returncode == 0 and "torch.autograd" in done.stderr
+    assert " sympy" not in done.stderr

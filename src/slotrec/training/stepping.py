@@ -103,7 +103,8 @@ class Stepping(ABC):
     def _gradients(self, loss: Tensor, weight: float, leaves: Sequence[Tensor], lane: int) -> Sequence[Tensor | None]:
         """Those of `leaves`. The dense ones go to their optimiser."""
         parameters = self._network.dense.parameters
-        found = torch.autograd.grad(loss, [*parameters, *leaves], torch.full_like(loss, weight), allow_unused=True)
+        # Given the weight as grad_outputs, torch would import SymPy, which takes a second.
+        found = torch.autograd.grad(loss * weight, [*parameters, *leaves], allow_unused=True)
         self._network.dense.accept(lane, found[: len(parameters)])
         return found[len(parameters) :]
 
