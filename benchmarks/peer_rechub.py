@@ -3,7 +3,7 @@
 
 Its rows are tensors in memory, with ids numbered from 0, so neither parsing nor its data loader is timed.
 Its MLPs lose their batch norm and have ReLU, as slotrec's do, which makes them faster. It needs:
-pip install torch-rechub
+pip install torch-rechub==0.9.0
 """
 
 import json

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Vowpal Wabbit's logistic regression on a log of make_clicks.py (--layout dnn). Prints one JSON line.
 
-It reads the same rows as text in its own format, and its parsing is timed. It needs: pip install vowpalwabbit
+It reads the same rows as text in its own format, and its parsing is timed. It needs: pip install vowpalwabbit==9.11.9
 """
 
 import json

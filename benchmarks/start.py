@@ -32,7 +32,7 @@ def main() -> None:
             starts.append(first_batches([*run, "-orunner.train.print_interval=1"], **options))
     timings = {
         "`slotrec demo`, compiling every kernel": demos,
-        "second start of `dnn.yaml`, to two batches done": starts,
+        "`dnn.yaml` with those kernels cached, to two batches done": starts,
     }
     rows = [[what, f"{median(found):.1f} ({min(found):.1f} to {max(found):.1f})"] for what, found in timings.items()]
     print_table(["What", "Seconds"], rows)
