@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -256,8 +257,10 @@ def test_workers_add_up_their_counts_and_a_killed_one_is_replaced():
         eventually(lambda: all(any("table-0" in each.path for each in own.memory_maps()) for own in workers()))
         assert not any("libtorch" in each.path for own in workers() for each in own.memory_maps())
         shutil.move("out", "away")
-        workers()[0].kill()
-        eventually(lambda: "waits for a bundle" in server.log)
+        (victim := workers()[0]).suspend()
+        time.sleep(1)  # so that it dies with a health check unanswered, whose limit is a minute
+        victim.kill()
+        eventually(lambda: "waits for a bundle" in server.log, seconds=45)
         assert len(server.predict(slot_rows(2))) == 2
         shutil.move("away", "out")
         eventually(lambda: sum(any("table-0" in each.path for each in own.memory_maps()) for own in workers()) == 2)

@@ -30,10 +30,9 @@ def serve(
 ) -> None:  # fmt: skip
     """Until SIGINT or SIGTERM, after which the requests in hand are still answered."""
     uvicorn, _, _ = map(need, ("uvicorn", "fastapi", "prometheus_client"))
-    from uvicorn.supervisors import Multiprocess
-
     from slotrec.server.admission import is_loopback
     from slotrec.server.app import make_app
+    from slotrec.server.supervisor import Supervisor
 
     family, address = _address(host, port)
     if not (is_loopback(address[0]) or token or no_auth):
@@ -60,7 +59,7 @@ def serve(
         log.info("Serving %s with %s. %s/docs describes it.", printable(str(path)), count(workers, "worker"), url)
         print(url, flush=True)
         if workers > 1:
-            return Multiprocess(config, sockets=[listener]).run()
+            return Supervisor(config, sockets=[listener]).run()
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # uvicorn raises the signal again once it has ended
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
