@@ -195,6 +195,12 @@ def test_a_field_that_no_float_holds_or_that_holds_itself_is_refused():
             read(outputs=OUTPUTS)
 
 
+def test_an_id_past_63_bits_is_named_as_it_was_written():
+    pickle_file([[1, [2**64 - 3], 1, [0.5, 1]]])
+    with refused(DataError, f"holds {2**64 - 3}, outside its vocabulary"):
+        read(outputs=OUTPUTS, rules={"a": IdRule(size=10)})
+
+
 @pytest.mark.parametrize("order", "<>")
 def test_an_array_of_text_past_unicode_is_refused(order):
     pickle_file([good := [1, np.array(["17"], f"{order}U2"), 1, [0.5, 1]]])

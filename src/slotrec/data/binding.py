@@ -75,7 +75,9 @@ class _Faults(dict[int, str]):
         if not (places := np.flatnonzero(wrong)).size:
             return
         rows = np.searchsorted(column.lengths.cumsum(), places, side="right")
-        for row, value in zip(rows.tolist(), column.values[places].tolist(), strict=True):
+        for row, place in zip(rows.tolist(), places.tolist(), strict=True):
+            value = column.values[place].item()
+            value += 2**64 if column.wrapped is not None and column.wrapped[place] else 0
             self.setdefault(row, f"output {quote(name)} holds {value}, {problem}")
 
     def of_lengths(self, column: Column, wanted: int, name: str) -> None:
