@@ -36,6 +36,7 @@ ReadF32x2 = Annotated[NDArray[np.float32], numba.types.Array(numba.float32, 2, "
 I32x2 = Annotated[NDArray[np.int32], numba.int32[:, ::1]]
 I64x2 = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
 F32x2 = Annotated[NDArray[np.float32], numba.float32[:, ::1]]
+F64x2 = Annotated[NDArray[np.float64], numba.float64[:, ::1]]
 F32x3 = Annotated[NDArray[np.float32], numba.float32[:, :, ::1]]
 
 _SCALARS = {int: numba.int64, float: numba.float32, bool: numba.boolean}
@@ -100,7 +101,10 @@ def kernel(function: Callable[P, R]) -> Kernel[P, R]:
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
     """Mark a function that kernels inline."""
-    return cast(Callable[P, R], numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+    dispatcher = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    template = dispatcher.get_call_template  # which would compile the helper again for each constant that it is passed
+    dispatcher.get_call_template = lambda types, keywords: template(tuple(map(numba.types.unliteral, types)), keywords)
+    return cast(Callable[P, R], dispatcher)
 
 
 def subroutine(function: Callable[P, R]) -> Callable[P, R]:

@@ -267,6 +267,71 @@ def _plain_tokens(
         at, slot = end + 1, found
 
 
+@helper
+def _leading_label(text: U8, first: int, slots: I64x2, state: I64, counts: I64, numbers: F32x2, row: int) -> int:
+    """Read any label without a name that opens a line. Return where the tokens start, or -1 if the label is bad."""
+    last = slots.shape[0] - 1
+    kind = slots[last, KIND]
+    if INTEGER_LABEL <= kind < LEADING_LABEL:
+        return first
+    label, after = parse_float(text, first)
+    if after < 0 or not is_space(peek(text, after)):
+        return first
+    if kind == LEADING_LABEL:  # in rows to predict, such a label is ignored
+        binary = slots[last, LIMIT] > 0
+        if binary and label != 0 and math.fabs(label) != 1:
+            return -1
+        counts[last], numbers[row, slots[last, COLUMN]] = 1, max(label, 0.0) if binary else label
+        state[ZERO_LABELS] += binary and label == 0
+        state[NEGATIVE_LABELS] += binary and label < 0
+    return skip_blanks(text, after)
+
+
+@helper
+def _check_line(
+    first: int, slots: I64x2, sparse: int, fixed_lengths: bool, state: I64, counts: I64, other_case: I64, respelled: int
+) -> tuple[int, int]:
+    """Check a line as a whole, by the `counts` of its slots' tokens. Return a status, and how many slots it lacks."""
+    total, absent = slots.shape[0], 0
+    for s in range(sparse, total):
+        if peek(counts, s) != 0 and peek(counts, s) != peek(slots, s * SLOT_COLUMNS + COUNT):
+            return _fail(state, WRONG_COUNT, -1, s, peek(counts, s)), 0
+    for s in range(total):
+        absent += peek(counts, s) == 0
+    if absent == total:
+        return _fail(state, NO_SLOTS, first, 0, 0), 0
+    for s in range(total - 1 if absent or respelled else -1, -1, -1):
+        if 0 < other_case[s] < counts[s]:
+            return _fail(state, TWO_SPELLINGS, -1, s, 0), 0
+        if counts[s] == 0 and slots[s, KIND] >= INTEGER_LABEL:
+            return _fail(state, NO_LABEL, -1, s, 0), 0
+        other_case[s] = 0
+    for s in range(sparse if fixed_lengths else 0):
+        if not fits_count(counts[s], slots[s, COUNT]):
+            return _fail(state, WRONG_COUNT, -1, s, counts[s]), 0
+    return DONE, absent
+
+
+@helper
+def _lay_out_row(
+    slots: I64x2, sparse: int, padding: I64, row: int, used: int, counts: I64, padded: I64,
+    ids: I64, weights: F32, offsets: I64, numbers: F32x2,
+) -> int:  # fmt: skip
+    """Pad a row's absent slots, write its offsets, and return its end. A sparse slot's count becomes its start."""
+    for s in range(slots.shape[0]):
+        padded[s] += counts[s] == 0
+        if s < sparse:
+            if counts[s] == 0 and padding.size:
+                ids[used], weights[used] = padding[0], 1
+                used += 1
+            counts[s], used = used, used + counts[s]
+            poke(offsets, row * sparse + s + 1, used)
+        elif counts[s] == 0:
+            for i in range(slots[s, COUNT]):
+                numbers[row, slots[s, COLUMN] + i] = padding[0] if padding.size else 0
+    return used
+
+
 @kernel
 def parse_slots(
     text: U8, end: int, slots: I64x2, names: U8, buckets: I32, sparse: int, padding: I64, fold: bool, state: I64,
@@ -286,26 +351,18 @@ def parse_slots(
         fixed_lengths |= s < sparse and slots[s, COUNT] != 0
     while state[POSITION] < end:
         row, used = state[ROWS], state[USED]
-        at = first = skip_blanks(text, state[POSITION])
-        if is_line_end(peek(text, at)):
-            state[POSITION] = at + 1
+        first = skip_blanks(text, state[POSITION])
+        if is_line_end(peek(text, first)):
+            state[POSITION] = first + 1
             continue
         if row == numbers.shape[0]:
             return FULL
         for s in range(total):
             counts[s] = 0
         taken, undeclared, respelled, comment = used, 0, 0, False
-        last_kind = slots[total - 1, KIND]
-        if last_kind == LEADING_LABEL or last_kind < INTEGER_LABEL:  # in rows to predict, such a label is ignored
-            label, after = parse_float(text, first)
-            if after >= 0 and is_space(peek(text, after)):
-                at, binary = skip_blanks(text, after), slots[total - 1, LIMIT] > 0
-                if last_kind == LEADING_LABEL:
-                    if binary and label != 0 and math.fabs(label) != 1:
-                        return _fail(state, BAD_LABEL, first, total - 1, 0)
-                    counts[total - 1], numbers[row, slots[total - 1, COLUMN]] = 1, max(label, 0.0) if binary else label
-                    state[ZERO_LABELS] += binary and label == 0
-                    state[NEGATIVE_LABELS] += binary and label < 0
+        at = _leading_label(text, first, slots, state, counts, numbers, row)
+        if at < 0:
+            return _fail(state, BAD_LABEL, first, total - 1, 0)
         while True:
             at, slot, taken = _plain_tokens(
                 text, at, slot, slots, counts, ids, owners, taken, numbers, row * numbers.shape[1]
@@ -358,51 +415,27 @@ def parse_slots(
             state[POSITION], state[COMMENTS] = at + 1, state[COMMENTS] + 1
             continue
 
-        absent, unsorted = 0, False  # check the line as a whole
-        for s in range(sparse, total):
-            if counts[s] != 0 and counts[s] != peek(slots, s * SLOT_COLUMNS + COUNT):
-                return _fail(state, WRONG_COUNT, -1, s, counts[s])
-        for s in range(total):
-            absent += counts[s] == 0
-        if absent == total:
-            return _fail(state, NO_SLOTS, first, 0, 0)
-        for s in range(total - 1 if absent or respelled else -1, -1, -1):
-            if 0 < other_case[s] < counts[s]:
-                return _fail(state, TWO_SPELLINGS, -1, s, 0)
-            if counts[s] == 0 and slots[s, KIND] >= INTEGER_LABEL:
-                return _fail(state, NO_LABEL, -1, s, 0)
-            other_case[s] = 0
-        for s in range(sparse if fixed_lengths else 0):
-            if not fits_count(counts[s], slots[s, COUNT]):
-                return _fail(state, WRONG_COUNT, -1, s, counts[s])
+        status, absent = _check_line(first, slots, sparse, fixed_lengths, state, counts, other_case, respelled)
+        if status != DONE:
+            return status
+        unsorted = False
         for i in range(used + 1, taken):
             unsorted |= peek(owners, i) < peek(owners, i - 1)
-
-        if not unsorted and absent == 0:
-            for s in range(sparse):
-                used += counts[s]
-                poke(offsets, row * sparse + s + 1, used)
-        else:  # sort the ids by slot, and pad the absent slots
-            start = used
-            for i in range(start, taken):
-                poke(unsorted_ids, i - start, peek(ids, i))
-                poke(unsorted_weights, i - start, peek(weights, i))
-            for s in range(total):
-                padded[s] += counts[s] == 0
-                if s < sparse:
-                    if counts[s] == 0 and padding.size:
-                        ids[used], weights[used] = padding[0], 1
-                        used += 1
-                    counts[s], used = used, used + counts[s]
-                    poke(offsets, row * sparse + s + 1, used)
-                elif counts[s] == 0:
-                    for i in range(slots[s, COUNT]):
-                        numbers[row, slots[s, COLUMN] + i] = padding[0] if padding.size else 0
-            for i in range(start, taken):
+        if unsorted or absent:  # sort the ids by slot
+            for i in range(used, taken):
+                poke(unsorted_ids, i - used, peek(ids, i))
+                poke(unsorted_weights, i - used, peek(weights, i))
+            end_of_row = _lay_out_row(slots, sparse, padding, row, used, counts, padded, ids, weights, offsets, numbers)
+            for i in range(used, taken):
                 place = peek(counts, peek(owners, i))
-                poke(ids, place, peek(unsorted_ids, i - start))
-                poke(weights, place, peek(unsorted_weights, i - start))
+                poke(ids, place, peek(unsorted_ids, i - used))
+                poke(weights, place, peek(unsorted_weights, i - used))
                 poke(counts, peek(owners, i), place + 1)
+            used = end_of_row
+        else:
+            for s in range(sparse):
+                used += peek(counts, s)
+                poke(offsets, row * sparse + s + 1, used)
         state[POSITION], state[ROWS], state[USED] = at + 1, row + 1, used
         state[LAST_ROW_PADDED] = absent if at == end else 0
         state[UNDECLARED] += undeclared
