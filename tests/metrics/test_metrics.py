@@ -66,3 +66,12 @@ def test_means_weigh_every_row_alike_across_batches_and_workers():
         "auc": roc_auc_score(labels, chances), "logloss": log_loss(labels, chances),
         "predicted_ctr": chances.mean(), "actual_ctr": labels.mean(), "logit": np.concatenate(logits).mean(),
     }, rel=1e-5)  # fmt: skip
+
+
+def test_a_weighted_auc_survives_its_state_with_rows_of_weight_zero():
+    rng, auc, copy = np.random.default_rng(0), AUC(), AUC()
+    scores, labels = rng.normal(size=500).round(2).astype(np.float32), rng.integers(2, size=500)
+    auc.add(scores, labels, weights := rng.integers(3, size=500) / 2)
+    copy.merge(auc.state())
+    assert copy.value() == auc.value() == pytest.approx(roc_auc_score(labels, scores, sample_weight=weights))
+    assert copy.scores().tolist() == np.unique(scores).tolist()

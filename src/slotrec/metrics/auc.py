@@ -20,8 +20,9 @@ class AUC:
 
     def __init__(self) -> None:
         self._dropped_bits = 0
-        self._keys = np.empty(0, np.int64)  # sorted and distinct: see `score_keys`
-        self._counts: NDArray[Any] = np.empty(0, np.int64)  # floats, once rows have weights
+        self._buckets = np.empty(0, np.int32)  # the distinct scores in ascending order, as `score_keys` has them
+        self._negatives: NDArray[Any] = np.empty(0)  # in each bucket
+        self._positives: NDArray[Any] = np.empty(0)
         self._pending: list[tuple[Ints, NDArray[Any] | None]] = []  # each batch's keys and weights
         self._pending_rows = 0
 
@@ -40,21 +41,20 @@ class AUC:
     def counts(self) -> tuple[Floats, Floats]:
         """Return the counts of positives and of negatives at each distinct score, in ascending order of score."""
         self._flush()
-        if not self._keys.size:
-            return np.zeros(0), np.zeros(0)
-        starts, positive = run_starts(self._keys >> 1), self._keys & 1
-        positives, negatives = (np.add.reduceat(self._counts * mask, starts) for mask in (positive, 1 - positive))
-        return positives.astype(np.float64), negatives.astype(np.float64)
+        return self._positives, self._negatives
 
     def scores(self) -> Floats:
         """Return the distinct scores that `counts` is for."""
         self._flush()
-        keys = np.unique(self._keys >> 1)
-        return (keys ^ ((keys >> 31) & 0x7FFFFFFF)).astype(np.int32).view(np.float32).astype(np.float64)
+        return (self._buckets ^ ((self._buckets >> 31) & 0x7FFFFFFF)).view(np.float32).astype(np.float64)
 
     def state(self) -> Arrays:
         self._flush()
-        return {"keys": self._keys, "counts": self._counts, "dropped_bits": np.array([self._dropped_bits])}
+        keys = self._buckets.astype(np.int64)[:, None] << 1 | [0, 1]
+        counts = np.column_stack([self._negatives, self._positives])
+        kept = counts != 0
+        kept[:, 0] |= ~kept[:, 1]  # rows of weight 0 still make a bucket
+        return {"keys": keys[kept], "counts": counts[kept], "dropped_bits": np.array([self._dropped_bits])}
 
     def merge(self, state: Arrays) -> None:
         self._dropped_bits = max(self._dropped_bits, int(state["dropped_bits"][0]))
@@ -65,30 +65,24 @@ class AUC:
         if any(weights is not None for _, weights in self._pending):
             row_weights = [np.ones(own.size) if weights is None else weights for own, weights in self._pending]
             self._add_counts(keys, np.concatenate(row_weights, dtype=np.float64))
-        elif keys.size:
-            keys = np.sort(self._drop_bits(keys))
-            starts = run_starts(keys)
-            self._add_counts(keys[starts], np.diff(starts, append=keys.size))
+        else:
+            self._add_counts(np.sort(keys), 1.0)
         self._pending, self._pending_rows = [], 0
 
-    def _drop_bits(self, keys: Ints) -> Ints:
-        return keys & ~(((1 << self._dropped_bits) - 1) << 1)
-
-    def _add_counts(self, keys: Ints, counts: NDArray[Any]) -> None:
-        keys, counts = np.concatenate([self._keys, keys]), np.concatenate([self._counts, counts])
-        while keys.size:
-            keys = self._drop_bits(keys)
-            order = np.argsort(keys, kind="stable")  # the input is nearly sorted runs, which this sort merges
-            keys = keys[order]
-            starts = run_starts(keys)
-            keys, counts = keys[starts], np.add.reduceat(counts[order], starts)
-            needed_bits = self._dropped_bits
-            while np.count_nonzero(np.diff(keys >> (needed_bits + 1))) >= MAX_BUCKETS:
-                needed_bits += 1
-            if needed_bits == self._dropped_bits:
-                break
-            self._dropped_bits = needed_bits
-        self._keys, self._counts = keys, counts
+    def _add_counts(self, keys: Ints, counts: NDArray[Any] | float) -> None:
+        if not keys.size:
+            return
+        scores = np.concatenate([self._buckets, (keys >> 1).astype(np.int32)])
+        order = np.argsort(scores, kind="stable")  # the input is mostly sorted runs, which this sort merges
+        scores = scores[order]
+        differences = scores[1:] ^ scores[:-1]
+        while np.count_nonzero(is_first := differences >> self._dropped_bits != 0) >= MAX_BUCKETS:
+            self._dropped_bits += 1
+        is_first = np.append(True, is_first)
+        buckets, positives = np.cumsum(is_first) - 1, counts * (keys & 1)
+        self._buckets = scores[is_first] >> self._dropped_bits << self._dropped_bits
+        self._negatives = np.bincount(buckets, np.concatenate([self._negatives, counts - positives])[order])
+        self._positives = np.bincount(buckets, np.concatenate([self._positives, positives])[order])
 
 
 def score_keys(scores: NDArray[np.float32], labels: NDArray[Any]) -> Ints:

@@ -1,5 +1,6 @@
 """Metrics of one prediction task: `ClickMetrics` for a binary label, and `RealMetrics` for regression."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotrec.core import Batch, Schema
+from slotrec.kernels.jit import F64, F64x2, kernel
 from slotrec.metrics.auc import AUC
 from slotrec.metrics.base import Arrays, Floats, Results, SumMetric, ratio
 
@@ -69,12 +71,12 @@ class ClickMetrics(TaskMetrics):
 
     def add(self, scores: Floats32, labels: Floats32, weights: Floats32 | None) -> None:
         self.auc.add(scores, labels, weights)
-        logits, ones = scores.astype(np.float64), np.ones(len(labels))
-        softplus = np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits)))
-        probabilities = np.exp(logits - softplus)
-        self._sums += _totals([ones, softplus - labels * logits, probabilities, labels], weights)
+        ones, probabilities = np.ones(len(labels)), np.empty(len(labels))
+        _add_log_losses(
+            np.array([scores, labels, ones if weights is None else weights], float), probabilities, self._sums
+        )
         if self.more:
-            errors, positive = probabilities - labels, logits >= 0
+            errors, positive = probabilities - labels, scores >= 0
             self._errors += _totals([np.abs(errors), np.square(errors), positive, positive * labels], weights)
             buckets = np.minimum(probabilities * _BUCKETS, _BUCKETS - 1).astype(np.intp)
             scale = 1.0 if weights is None else weights
@@ -155,6 +157,21 @@ def label_metrics(schema: Schema) -> list[TaskMetrics]:
         RealMetrics(*task, *scales[label]) if label in scales else ClickMetrics(*task)
         for task, label in zip(tasks, schema.labels, strict=True)
     ]
+
+
+@kernel
+def _add_log_losses(columns: F64x2, probabilities: F64, sums: F64) -> None:
+    """Given the logits, labels and weights, write the probabilities, and add to the four sums of `ClickMetrics`."""
+    rows = loss = expected = clicks = 0.0
+    for row in range(probabilities.size):
+        logit, label, weight = columns[0, row], columns[1, row], columns[2, row]
+        odds = math.exp(-abs(logit))  # of the less likely class
+        probabilities[row] = (1 if logit >= 0 else odds) / (1 + odds)
+        rows += weight
+        loss += (max(logit, 0.0) + math.log1p(odds) - label * logit) * weight
+        expected += probabilities[row] * weight
+        clicks += label * weight
+    sums[0], sums[1], sums[2], sums[3] = sums[0] + rows, sums[1] + loss, sums[2] + expected, sums[3] + clicks
 
 
 def _totals(terms: Sequence[NDArray[Any]], weights: Floats32 | None) -> list[float]:
