@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 from slotrec.core import Batch, DataError
 from slotrec.core.messages import quote
@@ -18,6 +18,8 @@ NOT_REPRODUCIBLE = (
     "Make them depend on the input and the seed alone, and leave shuffling to shuffle_buffer."
 )
 
+_BLOCKS_AHEAD = 4  # without shuffling, each block is a window
+
 
 @dataclass(frozen=True, slots=True)
 class _ReadPosition:
@@ -30,6 +32,11 @@ class _ReadPosition:
     before: ReadStats = field(default_factory=ReadStats)  # of all blocks before the window
     digest: int = 0  # `ReadStats.digest` at the window's end
 
+    def to_state(self) -> IteratorState:
+        """Return `asdict(self)` without its slow deep copies."""
+        own, before = ({name: getattr(each, name) for name in each.__slots__} for each in (self, self.before))
+        return own | {"before": before}
+
 
 class FileIterator(Iterator[Batch]):
     """The `BatchIterator` of a `FileSource`. With several threads, parsing and shuffling run ahead of the caller."""
@@ -40,12 +47,15 @@ class FileIterator(Iterator[Batch]):
         self._order, self._split_range = data.effective_order(order), split_range
         # The kernels parse faster than any model trains, so more parser threads would only delay the training step.
         parsers = threads if data.converter else threads // 2
-        self._workers = parsers if threads > 1 else 0
+        self._windows_ahead = 0 if threads == 1 else 1 if self._order.shuffle_buffer else _BLOCKS_AHEAD
+        # A single parser of plain text needs no thread beside the one that fills the windows.
+        is_plain = not data.converter and all(file.is_plain_text for file in data.files)
+        self._workers = 0 if threads == 1 or (parsers == 1 and is_plain) else parsers
         self.expected_rows = checker.rows
         self._free_windows: list[ShuffleWindow] = []
         self._seconds = {"parse": 0.0, "join": 0.0, "cut": 0.0}  # only one thread writes each
         self._batches = self._cut_batches()
-        self.set_state(asdict(_ReadPosition()))
+        self.set_state(_ReadPosition().to_state())
 
     def __next__(self) -> Batch:
         return next(self._batches)
@@ -68,7 +78,7 @@ class FileIterator(Iterator[Batch]):
         """Yield the batches. One batch may take the last rows of a window and the first rows of the next."""
         parts: list[Batch] = []
         rows, offset = 0, self._start.offset
-        with closing(prefetch(self._fill_windows(), depth=min(self._workers, 1))) as windows, closing(self._data):
+        with closing(prefetch(self._fill_windows(), depth=self._windows_ahead)) as windows, closing(self._data):
             for window, window_state in windows:
                 size = len(window) if self._data.keeps_batches else self._checker.batch_size
                 while offset < len(window):
@@ -123,4 +133,4 @@ class FileIterator(Iterator[Batch]):
         first_split = self._split_range.start if self._split_range else 0
         seed = self._order.seed, self._order.epoch, 1, (first_split << 32) + start.window  # `split_order` has stream 0
         window.set_order(seed if self._order.shuffle_buffer else None)
-        return window, asdict(replace(start, digest=self.stats.digest))
+        return window, replace(start, digest=self.stats.digest).to_state()

@@ -10,6 +10,7 @@ from slotrec.kernels.jit import F32, I64, F32x2, kernel
 from slotrec.kernels.simd import LANES, load, peek, prefetch, store
 
 _NO_WEIGHTS = np.empty(0, np.float32)
+_ONE_ID_A_BAG = np.empty(0, np.int64)  # stands in for a window's offsets while they are 0, 1, 2, ...
 _PREFETCH_ROWS = 4
 
 
@@ -50,7 +51,11 @@ class ShuffleWindow:
         old, new, weights = present.ids, block.ids, None
         if old.weights is not None or new.weights is not None:
             weights = joined("weights", old.weights_or_ones, new.weights_or_ones)
-        offsets = joined("offsets", old.offsets, new.offsets[1:], old.values.size)
+        if weights is None and _has_one_id_a_bag(new) and (old.offsets is _ONE_ID_A_BAG or _has_one_id_a_bag(old)):
+            offsets = _ONE_ID_A_BAG
+        else:
+            old_offsets = np.arange(old.values.size + 1) if old.offsets is _ONE_ID_A_BAG else old.offsets
+            offsets = joined("offsets", old_offsets, new.offsets[1:], old.values.size)
         ids = Ragged(joined("ids", old.values, new.values), offsets, weights)
         dense, labels = joined("dense", present.dense, block.dense), joined("labels", present.labels, block.labels)
         metadata = {key: joined(f"metadata {key}", present.metadata[key], new) for key, new in block.metadata.items()}
@@ -62,8 +67,23 @@ class ShuffleWindow:
 
     def cut(self, start: int, stop: int) -> Batch:
         """Return a copy of the rows `start:stop` in the fixed order. The copy outlives the window."""
-        assert self._rows is not None
-        return take_rows(self._rows, self._order[start:stop])
+        window, rows = self._rows, self._order[start:stop]
+        assert window is not None
+        if window.ids.offsets is not _ONE_ID_A_BAG:
+            return take_rows(window, rows)
+        values = window.ids.values.reshape(len(window), len(window.schema.sparse)).take(rows, axis=0).ravel()
+        return _with_other_columns(
+            window, rows, Ragged(values, np.arange(values.size + 1)), window.dense.take(rows, axis=0)
+        )
+
+
+def _has_one_id_a_bag(ids: Ragged) -> bool:
+    return ids.values.size == len(ids) and bool((ids.offsets[1:] > ids.offsets[:-1]).all())
+
+
+def _with_other_columns(batch: Batch, rows: NDArray[np.int64], ids: Ragged, dense: F32x2) -> Batch:
+    metadata = {name: column[rows] for name, column in batch.metadata.items()}
+    return Batch(batch.schema, ids, dense, batch.labels.take(rows, axis=0), metadata)
 
 
 def take_rows(batch: Batch, rows: NDArray[np.int64]) -> Batch:
@@ -77,8 +97,7 @@ def take_rows(batch: Batch, rows: NDArray[np.int64]) -> Batch:
         rows, slots, ids.values, ids.offsets, _NO_WEIGHTS if ids.weights is None else ids.weights, batch.dense,
         values, offsets, _NO_WEIGHTS if weights is None else weights, dense,
     )  # fmt: skip
-    metadata = {name: column[rows] for name, column in batch.metadata.items()}
-    return Batch(batch.schema, Ragged(values, offsets, weights), dense, batch.labels.take(rows, axis=0), metadata)
+    return _with_other_columns(batch, rows, Ragged(values, offsets, weights), dense)
 
 
 @kernel

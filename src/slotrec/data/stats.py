@@ -1,6 +1,6 @@
 """Counts of what the parsers found in a dataset's files."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 _MAX_LISTED = 200
@@ -31,7 +31,7 @@ class ReadStats:
 
     def __add__(self, other: Self) -> Self:
         merged: dict[str, Any] = {}
-        for name in (entry.name for entry in fields(self)):
+        for name in self.__slots__:
             left, right = getattr(self, name), getattr(other, name)
             if isinstance(left, dict):
                 merged[name] = {slot: left.get(slot, 0) + right.get(slot, 0) for slot in left | right}
