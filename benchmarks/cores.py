@@ -3,7 +3,7 @@
 All times are the threads' own processor times, so threads may outnumber cores. Serial time is all that the main thread
 does outside the step threads' work, metrics included, and within that work all but kernels, since Python holds the GIL.
 A step is taken to last that long, plus the kernels of its slowest thread. Parsing is left out, as any number of
-threads do it. One thread cuts and deduplicates batches, beside the steps.
+threads do it. Beside the steps, one thread cuts batches, and a quarter of the threads deduplicate them.
 """
 
 import logging
@@ -22,18 +22,18 @@ from harness import HERE, LAYOUTS, arguments, clicks, print_table
 import slotrec
 from slotrec.data.shuffle import ShuffleWindow
 from slotrec.kernels.jit import Kernel
+from slotrec.kernels.threads import ThreadPool
 from slotrec.training import Trainer
 from slotrec.training.step.base import BaseStepper
 from slotrec.training.step.compute import ComputeConfig
-from slotrec.training.step.threads import StepThreadPool
 
 MANY = 16
 
 
 @contextmanager
 def clocks(threads: int) -> Iterator[Counter[str]]:
-    """Seconds "alone", in "shared" kernels, in the "slowest" threads' of those, and for "batches"."""
-    own, spent, run, choose = threading.local(), Counter[str](), StepThreadPool.run, ComputeConfig.choose
+    """Seconds "alone", in "shared" kernels, in the "slowest" threads' of those, to "cut" and to "prepare"."""
+    own, spent, run, choose = threading.local(), Counter[str](), ThreadPool.run, ComputeConfig.choose
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def twin(*arguments: Any, **keywords: Any) -> Any:
@@ -50,7 +50,7 @@ def clocks(threads: int) -> Iterator[Counter[str]]:
         own.kernels = getattr(own, "kernels", 0) + time.thread_time() - started
         return result
 
-    def run_timed(self: StepThreadPool, work: Callable[[int], Any], count: int) -> list[Any]:
+    def run_timed(self: ThreadPool, work: Callable[[int], Any], count: int) -> list[Any]:
         def part(number: int) -> tuple[Any, float, float]:
             own.kernels, started = 0, time.thread_time()
             return work(number), time.thread_time() - started, own.kernels
@@ -66,10 +66,10 @@ def clocks(threads: int) -> Iterator[Counter[str]]:
     with ExitStack() as stack:
         for owner, name, twin in (
             (Trainer, "_advance", timed("alone", Trainer._advance)),
-            (StepThreadPool, "run", run_timed),
+            (ThreadPool, "run", run_timed),
             (Kernel, "__call__", call),
-            (ShuffleWindow, "cut", timed("batches", ShuffleWindow.cut)),
-            (BaseStepper, "prepare", timed("batches", BaseStepper.prepare)),
+            (ShuffleWindow, "cut", timed("cut", ShuffleWindow.cut)),
+            (BaseStepper, "prepare", timed("prepare", BaseStepper.prepare)),
             (ComputeConfig, "choose", lambda *given: replace(choose(*given), threads=threads)),
         ):
             stack.enter_context(patch.object(owner, name, twin))
@@ -95,13 +95,12 @@ def main() -> None:
             log = clicks(args.data, LAYOUTS[model], args.rows)
             few, many = (times(model, log, batch, threads) for threads in (2, MANY))
             shares = (f"{own['alone'] / (own['alone'] + own['shared']):.1%}" for own in (few, many))
-            gain = (few["alone"] + few["shared"] + few["batches"]) / max(
-                many["alone"] + many["slowest"], many["batches"]
-            )
-            lines.append([model, f"{batch:,}", *shares, f"{gain:.1f}"])
-    print_table(
-        ["Model", "Batch", "Serial share with 2 threads", f"With {MANY}", f"Speed-up projected for {MANY} cores"], lines
-    )
+            one_core = few["alone"] + few["shared"] + few["cut"] + few["prepare"]
+            projected = max(many["alone"] + many["slowest"], many["cut"], many["prepare"] / (MANY // 4))
+            gains = (f"{one_core / seconds:.1f}" for seconds in (projected, many["slowest"]))
+            lines.append([model, f"{batch:,}", *shares, *gains])
+    header = ["Model", "Batch", "Serial share with 2 threads", f"With {MANY}", f"Speed-up projected for {MANY} cores"]
+    print_table([*header, "With nothing serial"], lines)
 
 
 if __name__ == "__main__":

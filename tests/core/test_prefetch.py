@@ -4,7 +4,7 @@ from itertools import count, islice
 
 import pytest
 
-from slotrec.core.prefetch import ordered_map, prefetch
+from slotrec.core.prefetch import ClosableQueue, ProducerThread, ordered_map, prefetch
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
@@ -36,3 +36,22 @@ def test_reading_ahead_is_bounded_and_closing_ends_the_threads():
     stream.close()
     assert next(numbers) <= 4
     assert threading.active_count() == before
+
+
+def test_a_producer_that_is_far_enough_ahead_sleeps_until_a_refill_fits():
+    made = []
+
+    def has_made(number):
+        deadline = time.monotonic() + 5
+        while len(made) < number and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)
+        return len(made) == number
+
+    queue = ClosableQueue(8, refill=5)
+    producer = ProducerThread(lambda: (made.append(n) or n for n in range(20)), queue)
+    assert has_made(8)
+    assert list(islice(queue, 4)) == [0, 1, 2, 3] and has_made(8)
+    assert next(queue) == 4 and has_made(13)
+    assert list(queue) == list(range(5, 20))
+    producer.join()

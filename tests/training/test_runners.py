@@ -23,7 +23,8 @@ def infer(job, path, *overrides):
 
 @fault(5, 6, 7)
 @pytest.mark.parametrize(("batch_size", "threads"), [(5, 3), (300, 3), (10_000, 1)])
-def test_every_row_is_trained_on_and_scored(batch_size, threads):
+def test_every_row_is_trained_on_and_scored(batch_size, threads, monkeypatch):
+    monkeypatch.setattr("slotrec.training.step.cpu._THREAD_COST", 1)
     overrides = {f"dataset.{name}.batch_size": batch_size for name in ("train", "test")}
     train, test = slotrec.run(click_job(608), {**overrides, "phase.train.thread_num": threads})
     assert (train.rows, train.training, test.rows, test.training) == (608, True, 300, False)

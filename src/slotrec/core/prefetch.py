@@ -23,10 +23,13 @@ class Cancelled(RuntimeError):
 
 
 class ClosableQueue(Generic[T]):
-    """A blocking queue that can be closed, optionally with an error. A `capacity` of 0 means unbounded."""
+    """A blocking queue that can be closed, optionally with an error. A `capacity` of 0 means unbounded.
 
-    def __init__(self, capacity: int = 0) -> None:
-        self.capacity = capacity
+    A producer that has found the queue full sleeps until there is space for `refill` items.
+    """
+
+    def __init__(self, capacity: int = 0, refill: int = 1) -> None:
+        self.capacity, self._refill = capacity, refill
         self.closed = self.killed = False
         self._items: deque[T] = deque()
         self._changed = threading.Condition()
@@ -45,7 +48,7 @@ class ClosableQueue(Generic[T]):
         """Block while the queue is full. Return False if it is closed."""
         if 0 < self.capacity <= len(self._items):
             with self._changed:
-                while self.capacity <= len(self._items) and not self.closed:
+                while self.capacity - len(self._items) < self._refill and not self.closed:
                     self._wait()
         return not self.closed
 
@@ -65,8 +68,10 @@ class ClosableQueue(Generic[T]):
                     raise Cancelled() if self.killed else self._error or StopIteration
                 if not self._wait(timeout) and not self._items:
                     raise QueueTimeout
-            self._changed.notify_all()
-            return self._items.popleft()
+            item = self._items.popleft()
+            if self.capacity - len(self._items) >= self._refill:
+                self._changed.notify_all()
+            return item
 
     def close(self, error: BaseException | None = None) -> None:
         """Refuse new items. The queued items are still delivered, and then `error` is raised."""
@@ -153,13 +158,16 @@ def closing_iter(items: Iterable[T]) -> Iterator[Iterator[T]]:
             source.close()
 
 
-def prefetch(items: Iterable[T], depth: int, join_timeout: float | None = None) -> Generator[T]:
-    """Yield `items`, which a background thread produces up to `depth` ahead. With `depth` 0 there is no thread."""
+def prefetch(items: Iterable[T], depth: int, join_timeout: float | None = None, refill: int = 1) -> Generator[T]:
+    """Yield `items`, which a background thread produces up to `depth` ahead. With `depth` 0 there is no thread.
+
+    Once it is that far ahead, the thread sleeps until `refill` items have been taken.
+    """
     if depth == 0:
         with closing_iter(items) as source:
             yield from source
         return
-    producer = ProducerThread(lambda: items, ClosableQueue[T](depth))
+    producer = ProducerThread(lambda: items, ClosableQueue[T](depth, refill))
     try:
         for item in producer.queue:  # noqa: UP028, as `yield from` would close the queue
             yield item

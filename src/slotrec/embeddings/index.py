@@ -29,6 +29,7 @@ HEADER = 3  # 32-bit words at the start of a row: the id's two halves, and its s
 _LOW = 0xFFFFFFFF
 _PREFETCH = 24  # how many keys ahead memory is prefetched
 _FIRST_SIZE, _MOVED_AT_ONCE = 1 << 10, 1 << 20
+_SMALL_SIZE = 1 << 21  # below it an index grows fourfold, which saves rehashing and wastes little memory
 _MIX_1, _MIX_2, _GOLDEN = (c - (1 << 64) for c in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0x9E3779B97F4A7C15))
 
 
@@ -52,7 +53,7 @@ class HashIndex:
         """Grow to hold `keys` keys, at most three quarters full. Old pages are released as their entries move."""
         if 4 * keys <= 3 * (size := self._entries.size):
             return
-        memory = allocate_zeroed(8 * max(keys * 4 // 3 + 1, size * 8 // 5))
+        memory = allocate_zeroed(8 * max(keys * 4 // 3 + 1, size * 4 if size < _SMALL_SIZE else size * 8 // 5))
         grown = np.frombuffer(memory, np.int64)
         taken = np.zeros(grown.size // 64 + 1, np.int64)
         for start in range(0, size, _MOVED_AT_ONCE):

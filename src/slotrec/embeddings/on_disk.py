@@ -21,8 +21,9 @@ from slotrec.core.messages import printable
 from slotrec.embeddings.group import TableGroup
 from slotrec.embeddings.index import HEADER
 from slotrec.embeddings.rows import KeyedRows
-from slotrec.embeddings.table import EmbeddingTable, ParallelFor, PulledRows
+from slotrec.embeddings.table import EmbeddingTable, PulledRows
 from slotrec.kernels.jit import I32, I64, F32x2
+from slotrec.kernels.threads import ParallelFor
 
 SEGMENT_BYTES = 1 << 20
 
@@ -125,7 +126,7 @@ class DiskTable(EmbeddingTable):
         self.freeze((), 0)
 
     def pull(self, ids: I64, spaces: I32, *, create: bool, parallel_for: ParallelFor | None = None) -> PulledRows:
-        with self._lock:  # even reading changes the cache
+        with self._lock:  # even reading changes the cache, so there is no use for `parallel_for`
             return super().pull(ids, spaces, create=create)
 
     def retain(self, kept: NDArray[np.bool_]) -> None:

@@ -1,7 +1,7 @@
 """The embedding table used in training: it grows with new ids, and no two ids share a row."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,7 @@ from slotrec.embeddings.index import HEADER, gather, init_weights, padded_width
 from slotrec.embeddings.optimizers import ROW_SQUARES, OptimizerConfig, RowUpdater, row_updater
 from slotrec.embeddings.rows import KeyedRows
 from slotrec.kernels.jit import I32, I64, U8, F32x2, F32x3, aligned_empty
-
-ParallelFor = Callable[[Callable[[slice], None], int], None]  # a parallel for-loop over slices of range(n)
-MIN_KEYS_PER_THREAD = 2048  # looking up fewer takes less time than waking a thread
+from slotrec.kernels.threads import ParallelFor
 
 NO_FLAGS = np.empty(0, np.uint8)
 
@@ -60,14 +58,13 @@ class EmbeddingTable:
         old_size = len(self)
         found = self.rows.find(ids, spaces, create)
         if len(self) > old_size:
-            array, positions = self._locate(np.arange(old_size, len(self), dtype=np.int32))
-            init_weights(array, array.view(np.int32), positions, self._seed, self._salts, self._init_bounds)
+            self._initialise(np.arange(old_size, len(self), dtype=np.int32))
         return found
 
     def pull(self, ids: I64, spaces: I32, *, create: bool, parallel_for: ParallelFor | None = None) -> PulledRows:
         """Copy out the keys' weights. An unknown key gets a new row if `create`, and otherwise reads as zeros.
 
-        With `parallel_for`, several threads read the existing rows; the calling thread then creates the others.
+        With `parallel_for`, several threads read and initialise rows. Only the calling thread adds keys to the index.
         """
         vectors = aligned_empty(ids.size, padded_width(self.group.width))
         if parallel_for is None:
@@ -79,10 +76,17 @@ class EmbeddingTable:
             rows[part] = self.rows.find(ids[part], spaces[part], create=False)
             gather(self.rows.array, rows[part], self.group.width, vectors[part])
 
+        def initialise(part: slice) -> None:
+            created = rows[new[part]]
+            self._initialise(created)
+            gather(self.rows.array, created, self.group.width, fresh := aligned_empty(created.size, vectors.shape[1]))
+            vectors[new[part]] = fresh
+
         rows = np.empty(ids.size, np.int32)
         parallel_for(read, ids.size)
         if create and (new := np.flatnonzero(rows < 0)).size:
-            vectors[new], rows[new] = self.pull(ids[new], spaces[new], create=True)
+            rows[new] = self.rows.find(ids[new], spaces[new], create=True)
+            parallel_for(initialise, new.size)
         return PulledRows(vectors, rows)
 
     def vectors(self, ids: I64, spaces: I32) -> F32x2:
@@ -129,6 +133,10 @@ class EmbeddingTable:
     def retain(self, kept: NDArray[np.bool_]) -> None:
         """Drop the rows that are not `kept`. The others are numbered anew, in their old order."""
         self.rows.retain(kept)
+
+    def _initialise(self, rows: I32) -> None:
+        array, positions = self._locate(rows)
+        init_weights(array, array.view(np.int32), positions, self._seed, self._salts, self._init_bounds)
 
     def _locate(self, rows: I32, to_change: bool = False) -> tuple[F32x2, I32]:
         """Return an array that holds the rows until the next call, and their positions in it. Row -1 stays -1."""

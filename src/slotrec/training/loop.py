@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slotrec.core import Batch
-from slotrec.core.prefetch import closing_iter, prefetch
+from slotrec.core.prefetch import closing_iter, ordered_map, prefetch
 from slotrec.data import ReadOrder, ReadStats, Source
 from slotrec.data.work_units import WorkUnit
 from slotrec.metrics.base import Arrays
@@ -21,6 +21,7 @@ from slotrec.training.step.gpu.stepper import GpuStepper
 from slotrec.training.step.parameter_store import PreparedBatch
 
 _PREFETCH_ROWS, _MIN_PREFETCH_BATCHES, _MAX_PREFETCH_BATCHES = 32_768, 4, 32
+_THREADS_PER_PLANNER = 4  # one thread deduplicates ids about as fast as this many take the steps of a small model
 
 
 class StepResult(NamedTuple):
@@ -52,8 +53,21 @@ class UnitEnd(NamedTuple):
     read_seconds: float
 
 
+class _ReadBatch(NamedTuple):
+    batch: Batch
+    random_key: tuple[int, int, int]
+    unit: WorkUnit  # advanced past the batch
+    expected_rows: int | None
+
+
 def stepper_class(compute: ComputeConfig) -> type[BaseStepper]:
     return CpuStepper if compute.device == "cpu" else GpuStepper
+
+
+def _planning_threads(stepper: BaseStepper) -> int:
+    """Return how many threads prepare batches, or 0 if the one that cuts them does, as a model's `sample` needs."""
+    threads = stepper.compute.threads // _THREADS_PER_PLANNER
+    return threads if threads > 1 and not stepper.samples else 0
 
 
 def run_steps(
@@ -63,8 +77,10 @@ def run_steps(
     """Run the model on each batch of the work units, and add the seconds spent to `timings`."""
     threads, store = stepper.compute.threads, stepper.store
     depth = min(max(_PREFETCH_ROWS // source.batch_size, _MIN_PREFETCH_BATCHES), _MAX_PREFETCH_BATCHES)
+    overlaps = stepper.concurrent_steps > 1
+    workers = stepper.concurrent_steps if overlaps else _planning_threads(stepper)
 
-    def prepare_batches() -> Iterator[tuple[PreparedBatch | None, Any]]:
+    def read_batches() -> Iterator[_ReadBatch | UnitEnd]:
         with closing_iter(units) as waiting:
             for unit in waiting:
                 with closing(source.batches(order, threads, unit.split_range)) as batches:
@@ -74,25 +90,30 @@ def run_steps(
                         if number % unit.parts == unit.part:
                             advanced = replace(unit, batches=number + 1, position=batches.get_state())
                             random_key = order.seed, order.epoch, unit.first << 32 | number
-                            yield stepper.prepare(batch, random_key), (advanced, batches.expected_rows)
-                yield None, UnitEnd(unit, batches.stats, batches.seconds)
+                            yield _ReadBatch(batch, random_key, advanced, batches.expected_rows)
+                yield UnitEnd(unit, batches.stats, batches.seconds)
 
-    with (
-        stepper.running(),
-        closing(prefetch(prepare_batches(), depth if threads > 1 or store.is_remote else 0)) as prefetched,
-        closing(source),
-    ):
+    def prepare(item: _ReadBatch | UnitEnd) -> tuple[PreparedBatch | None, Any]:
+        if isinstance(item, UnitEnd):
+            return None, item
+        prepared, started = stepper.prepare(item.batch, item.random_key), time.perf_counter()
+        scored = (*stepper.step_alone(prepared), (time.perf_counter() - started) / workers) if overlaps else None
+        return prepared, (item.unit, item.expected_rows, scored)
+
+    ahead = ordered_map(prepare, read_batches(), workers=workers, depth=4 * workers)
+    if not overlaps and (threads > 1 or store.is_remote):
+        ahead = prefetch(ahead, depth, refill=depth * 3 // 4)  # waking for each batch would delay a thread of each step
+    with stepper.running(), closing(ahead), closing(source):
         started = time.perf_counter()
-        for prepared, details in stepper.look_ahead(prefetched):
+        for prepared, details in stepper.look_ahead(ahead):
             if prepared is None:
                 yield details
                 continue
-            arrived, tables_before = time.perf_counter(), store.seconds
-            loss, outputs = stepper.step(prepared, rate_scale)
+            (unit, expected_rows, scored), arrived, tables_before = details, time.perf_counter(), store.seconds
+            loss, outputs, seconds_ahead = scored or (*stepper.step(prepared, rate_scale), 0.0)
             table_seconds = store.seconds - tables_before
-            timings["read"] += arrived - started
+            timings["read"] += max(arrived - started - seconds_ahead, 0)
             timings["tables"] += table_seconds
-            timings["dense"] += time.perf_counter() - arrived - table_seconds
-            unit, expected_rows = details
+            timings["dense"] += time.perf_counter() - arrived - table_seconds + min(seconds_ahead, arrived - started)
             yield StepResult(unit, expected_rows, prepared.batch, loss, outputs, started)
             started = time.perf_counter()

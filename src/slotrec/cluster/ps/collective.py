@@ -13,9 +13,9 @@ from slotrec.cluster.ps.server import PassSettings
 from slotrec.cluster.ps.strategies import SyncStrategy
 from slotrec.cluster.rpc import Address, RpcClient, listen
 from slotrec.core.errors import ProcessLostError
+from slotrec.kernels.threads import ThreadPool
 from slotrec.training.state import TrainState
 from slotrec.training.step.parameter_store import StepGradients
-from slotrec.training.step.threads import StepThreadPool
 
 _TIMEOUT = timedelta(days=1)  # in effect none: a worker may be slow, and the driver detects a lost one
 
@@ -71,7 +71,7 @@ class CollectiveStrategy(SyncStrategy):
         state.dense.reserve(1)  # a worker without rows takes no step, but still applies every update
         self._sums = state.dense.values.new_zeros(state.dense.values.shape[1] + 1)  # the gradients, then the row count
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         with self.timed():
             pushes = self._submit_each("push", self._gradient_shards(update, with_dense=False))
         rows = len(update.prepared.batch)

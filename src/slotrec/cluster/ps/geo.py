@@ -11,11 +11,10 @@ from slotrec.cluster.ps.strategies import RemoteParameterStore, split_by_server
 from slotrec.cluster.rpc import RpcClient, results_of
 from slotrec.embeddings import EmbeddingTable, OptimizerConfig, PulledRows
 from slotrec.embeddings.index import HEADER
-from slotrec.embeddings.table import ParallelFor
 from slotrec.kernels.jit import I32
+from slotrec.kernels.threads import ParallelFor, ThreadPool
 from slotrec.training.state import TrainState
 from slotrec.training.step.parameter_store import ParameterStore, PreparedBatch, StepGradients
-from slotrec.training.step.threads import StepThreadPool
 
 
 class _LocalRows:
@@ -86,7 +85,7 @@ class GeoStrategy(RemoteParameterStore):
         pairs = zip(self.state.tables, prepared.lookups, strict=True)
         return [table.pull(plan.ids, plan.spaces, create=False, parallel_for=parallel_for) for table, plan in pairs]
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         ParameterStore.push(self, update, threads)
         with self.timed():
             for local, pulled in zip(self._local, update.pulls, strict=True):

@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,9 @@ from slotrec.embeddings import EmbeddingTable, OptimizerConfig, PulledRows
 from slotrec.embeddings.eviction import TablesAndTrackers, create_tables
 from slotrec.embeddings.index import HEADER
 from slotrec.embeddings.optimizers import update_dense
-from slotrec.embeddings.table import MIN_KEYS_PER_THREAD
 from slotrec.io.paths import as_path, is_file
 from slotrec.kernels.jit import I32, load_kernels
+from slotrec.kernels.threads import ThreadPool
 
 Mask = NDArray[np.bool_]
 
@@ -56,7 +57,7 @@ class ParameterServer:
     def __init__(self, threads: int | None = 1) -> None:
         load_kernels()
         self._threads = threads or usable_cores()
-        self._pool = ThreadPoolExecutor(self._threads, "slotrec-rows")
+        self._parallel_for = partial(ThreadPool().parallel_for, self._threads)
         self._lock, self._dense_lock = threading.Lock(), threading.Lock()
         self._phases: dict[str, TablesAndTrackers] = {}
         self.begin("", PassSettings(), np.zeros((1, 0), np.float32), None)
@@ -192,11 +193,6 @@ class ParameterServer:
         self._parallel_for(find, rows.size)
         update = table.make_updater(PulledRows(keys.values, rows), keys.values[None], optimizer, self._updates, scale)
         self._parallel_for(lambda part: update(part.start, part.stop), rows.size)
-
-    def _parallel_for(self, work: Callable[[slice], None], size: int) -> None:
-        if (count := min(self._threads, size // MIN_KEYS_PER_THREAD)) < 2:
-            return work(slice(0, size))
-        list(self._pool.map(work, [slice(size * n // count, size * (n + 1) // count) for n in range(count)]))
 
     def _update_dense(self, gradient: Floats, step: int, loss_scale: float) -> None:
         if gradient.shape != self._dense[0].shape:

@@ -12,12 +12,11 @@ from slotrec.cluster.ps.gradients import Floats, GradientShard, SparseRows, add_
 from slotrec.cluster.ps.server import PassSettings
 from slotrec.cluster.rpc import RpcClient, results_of
 from slotrec.embeddings import PulledRows
-from slotrec.embeddings.table import ParallelFor
 from slotrec.kernels.jit import I32, I64, aligned_empty
 from slotrec.kernels.simd import LANES, round_to_lanes
+from slotrec.kernels.threads import ParallelFor, ThreadPool, even_slice
 from slotrec.training.state import TrainState
 from slotrec.training.step.parameter_store import ParameterStore, PreparedBatch, StepGradients, StepItems, T
-from slotrec.training.step.threads import StepThreadPool, even_slice
 
 Routes = list[list[I32]]  # [table][server]: the positions of the keys that the server owns
 KeysByServer = list[list[SparseRows]]  # [server][table]
@@ -147,7 +146,7 @@ class SyncStrategy(RemoteParameterStore):
 
     prefetches = False
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         with self.timed():
             self._wait(self._submit_each("push", self._gradient_shards(update)))
 
@@ -164,7 +163,7 @@ class AsyncStrategy(RemoteParameterStore):
     _pending: Sequence[Future[bool]] = ()
     _dense_is_fresh = False  # it is not at the start of a work unit, as the wait for its lease may have been long
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         with self.timed():
             dense = self.state.dense.summed_gradient(update.num_threads).cpu().numpy()
             replies = self._submit_each("push_dense", (dense[span] for span in self.spans), len(update.prepared.batch))
@@ -196,7 +195,7 @@ class HalfAsyncStrategy(RemoteParameterStore):
             self.servers[0].submit("on_barrier", "join")
         return super().pull(prepared)
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         with self.timed():
             self._unsent = [*self._unsent, self._gradient_shards(update)]
             if len(self._unsent) == self.settings.round_steps:

@@ -17,6 +17,7 @@ from slotrec.core.messages import quote
 from slotrec.embeddings import plan_lookup
 from slotrec.embeddings.lookup import check_vocabulary
 from slotrec.kernels.jit import I32, I64
+from slotrec.kernels.threads import ThreadPool
 from slotrec.metrics.base import Arrays
 from slotrec.models import Inputs, Model
 from slotrec.models.base import Outputs
@@ -25,7 +26,7 @@ from slotrec.models.inputs import TableInputs
 from slotrec.training.state import TrainState
 from slotrec.training.step.compute import ComputeConfig
 from slotrec.training.step.parameter_store import ParameterStore, PreparedBatch, StepItems, T
-from slotrec.training.step.threads import AllSum, StepThreadPool, step_threads
+from slotrec.training.step.threads import AllSum, step_threads
 
 TablesByName = dict[str, TableInputs]
 
@@ -41,7 +42,8 @@ class BaseStepper(ABC):
     _row_wise = False  # step threads may each take a part of a batch
     _layer_kernels = False  # layers run on slotrec's own CPU kernels
     _all_sum: AllSum | None = None  # while step threads share a batch that is normalised as a whole
-    _pool: StepThreadPool
+    concurrent_steps = 1  # if more, that many threads should each score whole batches, with `step_alone`
+    _pool: ThreadPool
     _to_tensor: Callable[[NDArray[Any]], Tensor]  # puts an array on the model's device
 
     def __init__(
@@ -51,6 +53,9 @@ class BaseStepper(ABC):
         self.store = store or ParameterStore(state, training)
         self._state, self._model, self.compute = state, state.model, compute
         self.training, self._summed_loss, self._with_loss = training, summed_loss, with_loss
+        self.samples = type(self._model).sample is not Model.sample and (
+            with_loss or not self._model.samples_only_for_loss
+        )
         self._optional = [slot for table in state.tables for slot in table.group.slots if slot in state.model.optional]
 
     @contextmanager
@@ -67,9 +72,10 @@ class BaseStepper(ABC):
 
     def prepare(self, batch: Batch, key: tuple[int, int, int]) -> PreparedBatch:
         """Sample negatives and plan the lookups. This reads no weights, so it can run ahead of the step."""
-        model = self._model
-        if type(model).sample is not Model.sample and (self._with_loss or not model.samples_only_for_loss):
-            batch = model.sample(batch, np.random.default_rng([*key[:2], _SAMPLING_STREAM, key[2]]), self.training)
+        if self.samples:
+            batch = self._model.sample(
+                batch, np.random.default_rng([*key[:2], _SAMPLING_STREAM, key[2]]), self.training
+            )
         for slot in self._optional:
             if slot not in batch.schema.sparse:
                 batch = batch.with_slot(slot, Ragged.from_array(np.empty((len(batch), 0))))
@@ -83,6 +89,10 @@ class BaseStepper(ABC):
     @abstractmethod
     def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         """Take one step, and return the batch's mean loss and outputs. In training, both are from before the update."""
+
+    def step_alone(self, prepared: PreparedBatch) -> tuple[float, Arrays]:
+        """Score a batch as `step` does, but on the calling thread alone. See `concurrent_steps`."""
+        raise NotImplementedError
 
     def _vectors(self, table: int, ids: I64, spaces: I32) -> Tensor:
         return self._to_tensor(self.store.look_up(table, ids, spaces))

@@ -1,5 +1,7 @@
 """The step on a CPU."""
 
+import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -12,16 +14,19 @@ from slotrec.core import Batch, ConfigError, EmbeddingBags
 from slotrec.embeddings import LookupPlan, TableGroup
 from slotrec.embeddings.pooling import clear_used_gradients, pool, pool_backward
 from slotrec.kernels.jit import U8, F32x2, thread_buffer
+from slotrec.kernels.threads import even_slice
 from slotrec.metrics.base import Arrays
 from slotrec.models import BatchNorm, Inputs
 from slotrec.models.cpu.fused import FusedBatch, FusedModel, log_loss
 from slotrec.models.inputs import TableInputs
 from slotrec.training.step.base import BaseStepper, TablesByName
 from slotrec.training.step.parameter_store import PreparedBatch, StepGradients
-from slotrec.training.step.threads import AllSum, even_slice
+from slotrec.training.step.threads import AllSum
 
 _MIN_ROWS_PER_THREAD, _MIN_FUSED_MLP_ROWS_PER_THREAD = 128, 64
 _MIN_THREADS_TO_FLAG = 4
+# The time of an id, and of one more thread in a fused step, in units of the time that a weight takes for one row.
+_ID_COST, _THREAD_COST = 700, 6_000_000
 _WHOLE_BATCH_LAYERS = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 # The autograd leaves made from embedding rows, each with the function that carries its gradient back to the rows.
@@ -59,11 +64,18 @@ class CpuStepper(BaseStepper):
         shallow = self._fused and cast(FusedModel, model).is_shallow()  # then half of the cores are left for parsing
         self._max_threads = max(threads // (2 if shallow else 1), 1) if self._row_wise else 1
         self._min_rows = _MIN_FUSED_MLP_ROWS_PER_THREAD if self._fused and not shallow else _MIN_ROWS_PER_THREAD
-        self._caches: list[dict[str, Any]] = [{} for _ in range(self._max_threads)]
+        self._caches = threading.local()
+        if self._fused and not (self.training or self.samples or self.store.is_remote):
+            self.concurrent_steps = self._max_threads
+        if self._fused:
+            self._state.dense.reserve(1)
 
     def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         size, loss_scale = len(prepared.batch), self._loss_scale(prepared)
-        threads = max(min(self._max_threads, size // self._min_rows), 1)
+        fused = self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
+        threads = max(
+            min(self._max_threads, size // self._min_rows, self._useful_threads(prepared) if fused else size), 1
+        )
         table_threads = threads if self._row_wise else max(min(self.compute.threads, size // self._min_rows), 1)
         with self.store.timed():
             parallel_for = partial(self._pool.parallel_for, table_threads) if table_threads > 1 else None
@@ -74,7 +86,6 @@ class CpuStepper(BaseStepper):
             self._state.dense.reserve(threads)
         self._all_sum = all_sum = AllSum(threads) if self._normalises and threads > 1 else None
         used = self._usage_flags(prepared, threads)
-        fused = self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
         run_model = self._run_fused if fused else self._run_autograd
 
         def run_part(thread: int) -> tuple[float, Arrays]:
@@ -101,6 +112,22 @@ class CpuStepper(BaseStepper):
             self.store.push(update, self._pool)
         return loss, {name: np.concatenate([np.atleast_1d(part[name]) for part in outputs]) for name in outputs[0]}
 
+    def step_alone(self, prepared: PreparedBatch) -> tuple[float, Arrays]:
+        bags = self._bags_to_score(prepared)
+        loss, outputs = self._run_fused(prepared, bags, slice(0, len(prepared.batch)), 0, 1.0)
+        self._check_finite(loss, prepared)
+        return loss, {name: array.copy() for name, array in outputs.items()}  # the thread reuses its buffers
+
+    def _useful_threads(self, prepared: PreparedBatch) -> int:
+        """Return the n for which a fused step is shortest, if it takes work / n + n * _THREAD_COST.
+
+        Each thread adds time for all, since its Python code holds the GIL.
+        """
+        batch, tables = prepared.batch, self._state.tables
+        weights = self._state.dense.values.shape[1] + len(batch.candidates or ()) * sum(t.group.width for t in tables)
+        work = len(batch) * weights + _ID_COST * sum(lookup.inverse.size for lookup in prepared.lookups)
+        return round(math.sqrt(work / _THREAD_COST))
+
     def _usage_flags(self, prepared: PreparedBatch, threads: int) -> dict[int, U8]:
         """Return blank flags for each table of which a thread uses too few keys to clear and sum all its gradients."""
         if threads < _MIN_THREADS_TO_FLAG or not self.training or self.store.is_remote:
@@ -113,10 +140,12 @@ class CpuStepper(BaseStepper):
 
     def inputs(self, batch: Batch) -> Inputs:
         """Return the `Inputs` that the model would get when scoring this batch."""
-        prepared, rows = self.prepare(batch, (0, 0, 0)), slice(0, len(batch))
-        pulls = zip(prepared.lookups, self.store.pull(prepared), strict=True)
-        bags = [lookup.bags(rows, pulled.vectors, pulled.vectors) for lookup, pulled in pulls]
-        return self._pool_inputs(prepared, bags, rows, [])
+        prepared = self.prepare(batch, (0, 0, 0))
+        return self._pool_inputs(prepared, self._bags_to_score(prepared), slice(0, len(batch)), [])
+
+    def _bags_to_score(self, prepared: PreparedBatch) -> list[EmbeddingBags]:
+        rows, pulls = slice(0, len(prepared.batch)), zip(prepared.lookups, self.store.pull(prepared), strict=True)
+        return [lookup.bags(rows, pulled.vectors, pulled.vectors) for lookup, pulled in pulls]
 
     def _run_fused(
         self, prepared: PreparedBatch, bags: list[EmbeddingBags], rows: slice, thread: int, loss_scale: float
@@ -131,7 +160,7 @@ class CpuStepper(BaseStepper):
         parameters, gradients = self._state.dense.numpy_views(thread)
         work = FusedBatch(
             for_rows, for_candidates, prepared.batch, rows, loss_scale, bf16, parameters, gradients,
-            self._caches[thread], self.training,
+            vars(self._caches), self.training,
         )  # fmt: skip
         loss, outputs = self._model.fused_step(work)
         if (calibration := self._state.calibration) and not self.training:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from slotrec.embeddings.optimizers import OptimizerConfig, update_dense
 from slotrec.kernels.simd import LANES, round_to_lanes
+from slotrec.kernels.threads import even_slice
 from slotrec.metrics.base import Arrays
 from slotrec.training.step.gpu.optimizers import torch_update
-from slotrec.training.step.threads import even_slice
 
 
 class DenseOptimizer:

@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from slotrec.core import Batch
 from slotrec.embeddings import LookupPlan, PulledRows
-from slotrec.embeddings.table import NO_FLAGS, ParallelFor
+from slotrec.embeddings.table import NO_FLAGS
 from slotrec.kernels.jit import I32, I64, U8, F32x2, F32x3
+from slotrec.kernels.threads import ParallelFor, ThreadPool
 from slotrec.training.state import TrainState
-from slotrec.training.step.threads import StepThreadPool
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class ParameterStore:
         """Return the weights for a model's `inputs.lookup`, from any step thread. They get no gradient."""
         return self.state.tables[table].pull(ids, spaces, create=False).vectors
 
-    def push(self, update: StepGradients, threads: StepThreadPool) -> None:
+    def push(self, update: StepGradients, threads: ThreadPool) -> None:
         """Apply a step's gradients. Each step thread updates its own part of the rows and dense parameters."""
         state, num_threads = self.state, update.update_threads
         state.updates += 1

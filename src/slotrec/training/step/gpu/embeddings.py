@@ -13,12 +13,12 @@ from slotrec.embeddings import EmbeddingTable, OptimizerConfig, PulledRows
 from slotrec.embeddings.index import HEADER
 from slotrec.embeddings.optimizers import ROW_SQUARES, column_penalties
 from slotrec.kernels.jit import I32, I64
+from slotrec.kernels.threads import ThreadPool
 from slotrec.training.step.gpu.optimizers import torch_update
 from slotrec.training.step.gpu.transfer import DeviceTransfer, PendingTensor
 from slotrec.training.step.parameter_store import ParameterStore, PreparedBatch, StepGradients
-from slotrec.training.step.threads import StepThreadPool
 
-Push = Callable[[float, float, StepThreadPool], None]  # applies a step's update, given loss_scale and rate_scale
+Push = Callable[[float, float, ThreadPool], None]  # applies a step's update, given loss_scale and rate_scale
 
 _ROWS_PER_COPY = 1 << 18
 
@@ -66,7 +66,7 @@ class HostEmbeddings:
         """Start downloading the gradients, and return the function that applies them once the loss is checked."""
         download = self._transfer.start_download(gradients)
 
-        def push(loss_scale: float, rate_scale: float, pool: StepThreadPool) -> None:
+        def push(loss_scale: float, rate_scale: float, pool: ThreadPool) -> None:
             padded = [np.zeros((1, *pulled.vectors.shape), np.float32) for pulled in self._pulls]
             for target, gradient in zip(padded, download(), strict=True):
                 target[0, :, : gradient.shape[1]] = gradient
@@ -105,7 +105,7 @@ class ResidentEmbeddings:
         """Do nothing, as the rows are on the device already."""
 
     def start_push(self, prepared: PreparedBatch, gradients: Sequence[Tensor]) -> Push:
-        def push(loss_scale: float, rate_scale: float, _: StepThreadPool) -> None:
+        def push(loss_scale: float, rate_scale: float, _: ThreadPool) -> None:
             state = self._state
             state.updates += 1
             for table, rows, gradient in zip(self._tables, self._rows, gradients, strict=True):
