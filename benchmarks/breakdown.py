@@ -1,27 +1,30 @@
 """Where the processor time of a training pass and of a scoring pass goes, by the clocks of the threads.
 
 Each kernel's time is added to its package's part. What is left is Python, NumPy, torch and the operating system.
+The headroom is how many times as fast a pass would be if only its kernels took time, and kept all cores busy.
 """
 
 import logging
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from harness import HERE, LAYOUTS, arguments, clicks, print_table
+import numpy as np
+from harness import HERE, LAYOUTS, arguments, clicks, print_table, spread
 
 from slotrec.api import load_config
 from slotrec.api.jobs import run_job
+from slotrec.core.cpu_count import usable_cores
 from slotrec.kernels.jit import Kernel
 from slotrec.training import Callback
 
 PARTS = {  # by the start of a kernel's full name; the first match counts
     "slotrec.data.formats": "Parsing",
-    "slotrec.data": "Batching",
     "slotrec.embeddings.lookup": "Deduplication",
     "slotrec.embeddings.optimizers._update_flat": "Dense update",
     "slotrec.embeddings": "Tables",
@@ -31,10 +34,10 @@ PARTS = {  # by the start of a kernel's full name; the first match counts
 
 
 class Clocks(Callback):
-    """Collects a row of the table for each pass."""
+    """Collects the figures of one model's passes."""
 
     def __init__(self) -> None:
-        self.lines: list[list[str]] = []
+        self.passes: dict[str, list[list[float]]] = defaultdict(list)
 
     @contextmanager
     def around_pass(self, _: Any, plan: Any, state: Any) -> Iterator[None]:
@@ -50,26 +53,37 @@ class Clocks(Callback):
         with patch.object(Kernel, "__call__", call):
             yield
         cpu, seconds = time.process_time() - cpu_started, time.perf_counter() - started
-        shares = (f"{own / cpu:.0%}" for own in (*(spent[part] for part in PARTS.values()), cpu - spent.total()))
+        shares = (own / cpu for own in (*(spent[part] for part in PARTS.values()), cpu - spent.total()))
+        headroom = usable_cores() * seconds / spent.total()
         kind = f"training, {plan.compute.precision}" if plan.training else "scoring"
-        self.lines.append([kind, f"{state.metrics.rows / seconds:,.0f}", f"{cpu / seconds:.1f}", *shares])
+        self.passes[kind].append([state.metrics.rows / seconds, cpu / seconds, headroom, *shares])
+
+
+def measure(model: str, log: Path, rounds: int) -> dict[str, list[list[float]]]:
+    keys, clocks = {"workspace": str(log), "dataset.test.data_path": str(log / "train")}, Clocks()
+    runs: list[dict[str, str]] = [{"runner.train.precision": "fp32"}]
+    if model in ("dnn", "deepfm"):
+        runs.append({"runner.train.precision": "bf16", "mode": "train"})  # scoring is always in fp32
+    for more in runs * rounds:
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            run_job(load_config(HERE / f"jobs/{model}.yaml", keys | more), callbacks=[clocks])
+    return clocks.passes
 
 
 def main() -> None:
-    args, lines = arguments(__doc__).parse_args(), []
+    args, lines, scoring = arguments(__doc__).parse_args(), [], []
     logging.getLogger("slotrec").setLevel(logging.ERROR)
-    for model, precision in [*((name, "fp32") for name in LAYOUTS), ("dnn", "bf16"), ("deepfm", "bf16")]:
-        log, clocks = clicks(args.data, LAYOUTS[model]), Clocks()
-        keys = {
-            "workspace": str(log),
-            "dataset.test.data_path": str(log / "train"),
-            "runner.train.precision": precision,
-        }
-        keys |= {"mode": "train"} if precision == "bf16" else {}  # scoring is always in fp32
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            run_job(load_config(HERE / f"jobs/{model}.yaml", keys), callbacks=[clocks])
-        lines += [[model, *line] for line in clocks.lines]
-    print_table(["Model", "Pass", "Rows/s", "Cores busy", *PARTS.values(), "The rest"], lines)
+    for model, layout in LAYOUTS.items():
+        passes = measure(model, clicks(args.data, layout), args.rounds)
+        for kind, rounds in passes.items():
+            speed, busy, headroom, *shares = np.median(rounds, axis=0)
+            lines.append(
+                [model, kind, f"{speed:,.0f}", f"{busy:.1f}", *map("{:.0%}".format, shares), f"{headroom:.1f}"]
+            )
+        pairs = zip(passes["scoring"], passes["training, fp32"], strict=True)
+        scoring.append([model, spread([scored[0] / trained[0] for scored, trained in pairs])])
+    print_table(["Model", "Pass", "Rows/s", "Cores busy", *PARTS.values(), "The rest", "Headroom"], lines)
+    print_table(["Model", "Scoring over training in fp32"], scoring)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pyarrow import csv
 
 ROWS, FEW, MANY = 100_000, 10, 5000
 WIDE_ROWS, WIDE_COLUMNS = 10_000, 2000
+DEEPFM = "--label", "click", "--model", "deepfm"
 
 
 def clicks(rows: int, columns: int) -> pa.Table:
@@ -35,9 +36,9 @@ def small_files(folder: Path, rounds: int) -> list[list[str]]:
         (folder / str(count)).mkdir()
         for number in range(count):
             csv.write_csv(rows.slice(number * ROWS // count, ROWS // count), folder / f"{count}/{number:05}.csv")
-    seconds(folder, "init", str(FEW), "--label", "click")
+    seconds(folder, "init", str(FEW), *DEEPFM)
     commands = {
-        "init": lambda data: ("init", data, "--label", "click", "--out", "other.yaml", "--overwrite"),
+        "init": lambda data: ("init", data, *DEEPFM, "--out", "other.yaml", "--overwrite"),
         "run": lambda data: ("run", "job.yaml", f"-odataset.train.data_path={data}", "-orunner.train.epochs=2"),
         "predict": lambda data: ("predict", "model", data, "--out", "scores.csv"),
     }
@@ -51,7 +52,7 @@ def small_files(folder: Path, rounds: int) -> list[list[str]]:
 def wide_table(folder: Path) -> list[list[str]]:
     csv.write_csv(clicks(WIDE_ROWS, WIDE_COLUMNS), folder / "wide.csv")
     commands = [
-        ("init", "wide.csv", "--label", "click", "--overwrite"),
+        ("init", "wide.csv", *DEEPFM, "--overwrite"),
         ("run", "job.yaml", "-orunner.train.epochs=1"),
         ("report", "job.yaml", "--data", "wide.csv"),
     ]

@@ -76,7 +76,9 @@ def memory(data: Path) -> None:
             join([files["CSV"]] * times, csv := Path(folder, "train.csv"))
             output_of([sys.executable, "-c", TO_PARQUET, csv, parquet := Path(folder, "train.parquet")])
             peaks = [train("deepfm", table(path))[2] for path in (csv, parquet)]
-            peaks.append(peak_of([*SLOTREC, "init", csv, "--label", "click", "--overwrite"], folder))
+            peaks.append(
+                peak_of([*SLOTREC, "init", csv, "--label", "click", "--model", "deepfm", "--overwrite"], folder)
+            )
             if times == 5:
                 peak_of([*SLOTREC, "run", "job.yaml", "-o", "runner.train.epochs=1"], folder)
             peaks.append(peak_of([*SLOTREC, "predict", "model", csv, "--out", "out.csv"], folder))
