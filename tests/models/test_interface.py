@@ -119,3 +119,20 @@ def test_an_own_retrieval_model_with_item_slots_recommends_and_is_served():
     with ThreadServer("out") as server:
         served = server.post("/v1/retrieve", {"context": {"user": 4}, "k": 3, "exclude": items[:1]})["results"]
     assert [each["item"] for each in served] == items[1:]
+
+
+@pytest.mark.slow
+def test_a_model_of_the_public_sequence_layers_learns_and_its_bundle_scores_alike():
+    rng = np.random.default_rng(0)
+    rows = [{"history": rng.integers(8, size=1 + i % 4).tolist(), "item": int(rng.integers(8))} for i in range(4000)]
+    lines = [
+        f"click:{int(item in history)} item:{item}{''.join(f' history:{each}' for each in history)}\n"
+        for history, item in map(dict.values, rows)
+    ]
+    job = own_job("history_layers.py", "click history item", lines, save_inference_path="out")
+    assert slotrec.run(job, {"hyper_parameters.optimizer.learning_rate": 0.01})[-1].metrics["auc"] > 0.9
+    scores = [
+        each.predict(rows[:50])
+        for each in (slotrec.load("ck/2", model=OWN / "history_layers.py"), slotrec.load("out/2"))
+    ]
+    np.testing.assert_allclose(*scores, atol=1e-5)

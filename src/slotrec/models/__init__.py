@@ -9,9 +9,12 @@ from slotrec.core import Batch, Ragged, Schema, TableSpec, Unpooled
 from slotrec.models.base import Axis, Model, RetrievalModel
 from slotrec.models.inputs import Inputs, Sequence
 from slotrec.models.layers.mlp import MLP, BatchNorm, Dropout, Linear
+from slotrec.models.layers.sequence import ActivationUnit, SelfAttention, packed_apply
+from slotrec.models.losses import shared_softmax_loss
 
 __all__ = [
     "MLP",
+    "ActivationUnit",
     "Axis",
     "Batch",
     "BatchNorm",
@@ -22,7 +25,10 @@ __all__ = [
     "Ragged",
     "RetrievalModel",
     "Schema",
+    "SelfAttention",
     "Sequence",
     "TableSpec",
     "Unpooled",
+    "packed_apply",
+    "shared_softmax_loss",
 ]
