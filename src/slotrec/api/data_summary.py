@@ -32,7 +32,10 @@ def summarize_rows(source: FileSource) -> list[str]:
             batches += 1
     stats, rows = iterator.stats, iterator.stats.used_rows
     slots = [(name, "label", f"mean {n / rows:.4g}") for name, n in zip(schema.labels, labels, strict=True)]
-    slots += [(name, "sparse", f"{n / rows:.3g} ids a row") for name, n in zip(schema.sparse, ids, strict=True)]
+    slots += [
+        (name, "sparse", f"{n / rows:.3g} id{'s' * (n != rows)} a row")
+        for name, n in zip(schema.sparse, ids, strict=True)
+    ]
     slots += [(name, "dense", f"{low[at].min():g} to {high[at].max():g}") for name, at in schema.dense_columns.items()]
     width = max(len("slot"), *(len(name) for name, _, _ in slots))
     headline = _headline(source.name, rows, len(source.files), stats.skipped, batches * source.keeps_batches)
@@ -40,6 +43,8 @@ def summarize_rows(source: FileSource) -> list[str]:
     for name, kind, detail in slots:
         coverage = _share(stats.rows - stats.padded.get(name, 0), stats.rows)
         lines.append(f"  {name:<{width}}  {kind:<6}  {coverage:>8}  {detail}")
+    if source.layout.table and schema.dense:
+        lines.append("  Dense values are shown as the model gets them, after any logarithm and standardising.")
     return lines
 
 

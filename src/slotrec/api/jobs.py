@@ -138,7 +138,8 @@ def check_job(job: Job) -> Iterator[str]:
                 log.warning("dataset %s, which no runner of mode uses, cannot be read: %s", quote(dataset.name), error)
         for task in tasks:
             runner, verb = task.runner, "trains" if task.runner.trains else "evaluates"
-            yield f"runner {runner.name} {verb} {task.model_spec.definition.name} on dataset {task.source.name}"
+            line = f"runner {runner.name} {verb} {task.model_spec.definition.name} on dataset {task.source.name}"
+            yield f"{line} again, with its validation rows" if task.is_refit else line
         yield "The config and its data can be read."
 
 

@@ -10,7 +10,7 @@ import torch
 
 from slotrec.config import Job, RunnerConfig
 from slotrec.core.errors import ProcessLostError, TrainingError
-from slotrec.core.messages import quote
+from slotrec.core.messages import plural, quote
 from slotrec.kernels.jit import load_kernels
 from slotrec.training.daily.trainer import IncrementalTrainer
 from slotrec.training.engine import Engine
@@ -81,9 +81,8 @@ class RunnerStages:
         """Train each phase, or score its checkpoints."""
         for trainer in self.trainers.values():
             if trainer.task.runner.trains:
-                model = quote(trainer.task.model_spec.definition.name)
-                verb = "Refitting" if trainer.task.is_refit else "Training"
-                log.info("%s %s on %s.", verb, model, self.engine.describe(trainer.compute))
+                if not (trainer.task.resumes and trainer.finished):
+                    self._announce(trainer)
                 trainer.fit()
             else:
                 trainer.evaluate()
@@ -91,6 +90,11 @@ class RunnerStages:
     def terminal(self) -> None:
         """Free the weights. This stage runs after an error too."""
         self.trainers.clear()
+
+    def _announce(self, trainer: Trainer) -> None:
+        definition, compute = trainer.task.model_spec.definition, trainer.compute
+        where = plural(compute.threads, "thread") if definition.is_estimator else self.engine.describe(compute)
+        log.info("%s %s on %s.", "Refitting" if trainer.task.is_refit else "Training", quote(definition.name), where)
 
     def _close_sources(self) -> None:
         for task in self.tasks:

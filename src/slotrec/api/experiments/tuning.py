@@ -178,7 +178,8 @@ class _Search:
         self._write_best()
         best, first = self._study.best_trial, [each for each in complete if each.user_attrs.get("as_configured")]
         before = f", and {first[0].value:.4f} as configured" if first else ""
-        count, changes = plural(len(complete) + len(self._trials("PRUNED")), "trial"), _show(best.user_attrs["changes"])
+        count = plural(len(complete) + len(self._trials("PRUNED")), "trial")
+        changes = _show(best.user_attrs["changes"]) if best.user_attrs["changes"] else "No trial beat the config."
         return f"The best validation {self._metric} of {count} is {best.value:.4f}{before}. {changes}"
 
     def _is_over(self) -> bool:

@@ -72,7 +72,7 @@ class CpuStepper(BaseStepper):
 
     def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
         size, loss_scale = len(prepared.batch), self._loss_scale(prepared)
-        fused = self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
+        fused = self._fuses(prepared)
         threads = max(
             min(self._max_threads, size // self._min_rows, self._useful_threads(prepared) if fused else size), 1
         )
@@ -113,10 +113,16 @@ class CpuStepper(BaseStepper):
         return loss, {name: np.concatenate([np.atleast_1d(part[name]) for part in outputs]) for name in outputs[0]}
 
     def step_alone(self, prepared: PreparedBatch) -> tuple[float, Arrays]:
-        bags = self._bags_to_score(prepared)
-        loss, outputs = self._run_fused(prepared, bags, slice(0, len(prepared.batch)), 0, 1.0)
+        bags, run_model = (
+            self._bags_to_score(prepared),
+            self._run_fused if self._fuses(prepared) else self._run_autograd,
+        )
+        loss, outputs = run_model(prepared, bags, slice(0, len(prepared.batch)), 0, 1.0)
         self._check_finite(loss, prepared)
         return loss, {name: array.copy() for name, array in outputs.items()}  # the thread reuses its buffers
+
+    def _fuses(self, prepared: PreparedBatch) -> bool:
+        return self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
 
     def _useful_threads(self, prepared: PreparedBatch) -> int:
         """Return the n for which a fused step is shortest, if it takes work / n + n * _THREAD_COST.
