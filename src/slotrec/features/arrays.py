@@ -46,7 +46,9 @@ def as_text(array: Any, by_cell: bool = False) -> Any:
     """
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         if not isinstance(array.type, pa.BaseExtensionType):
-            text = array if pa.types.is_string(array.type) else array.cast(pa.string())
+            # Cast from a slice, a text starts inside its buffer, and Arrow 27's `ascii_lower` then returns other bytes.
+            text = pa.concat_arrays([array]) if array.offset else array
+            text = text if pa.types.is_string(text.type) else text.cast(pa.string())
             if not is_ascii(text):
                 text.validate(full=True)  # Parquet does not check its strings
             return text

@@ -79,18 +79,13 @@ ChunkLoader = Callable[[], TableChunk]  # the part of reading a chunk that can r
 def arrow_chunk(table: Any, columns: Mapping[str, int], file: DataFile, first: int) -> TableChunk:
     """Make a chunk of an Arrow table that follows `first` rows of a file. `columns` maps names to flat columns."""
     table = flatten(table)
-    found = {name: plain_array(_one_array(table.column(index))) for name, index in columns.items()}
+    found = {name: plain_array(table.column(index).combine_chunks()) for name, index in columns.items()}
     chunk = TableChunk(found, table.num_rows, lambda row: f"{file}, row {first + row + 1}")
     for name, array in found.items():
         if array.nbytes > MAX_LINE_BYTES and (large := np.flatnonzero(_cell_sizes(array) > MAX_LINE_BYTES)).size:
             problem = f"column {quote(name)} holds more than the limit of {MAX_LINE_BYTES >> 20} MiB for a row."
             raise DataError(f"{chunk.locate(int(large[0]))}: {problem}\nShorten the cell, or remove the row.")
     return chunk
-
-
-def _one_array(column: Any) -> Any:
-    """Join a column's chunks. `combine_chunks` would copy even a single one."""
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _cell_sizes(array: Any) -> NDArray[np.int64]:
