@@ -33,7 +33,7 @@ def summarize_rows(source: FileSource) -> list[str]:
     stats, rows = iterator.stats, iterator.stats.used_rows
     slots = [(name, "label", f"mean {n / rows:.4g}") for name, n in zip(schema.labels, labels, strict=True)]
     slots += [
-        (name, "sparse", f"{n / rows:.3g} id{'s' * (n != rows)} a row")
+        (name, "sparse", f"{n / rows:.3g} id{'s' * int(n != rows)} a row")
         for name, n in zip(schema.sparse, ids, strict=True)
     ]
     slots += [(name, "dense", f"{low[at].min():g} to {high[at].max():g}") for name, at in schema.dense_columns.items()]
