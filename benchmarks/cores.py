@@ -24,6 +24,7 @@ from slotrec.data.shuffle import ShuffleWindow
 from slotrec.kernels.jit import Kernel
 from slotrec.kernels.threads import ThreadPool
 from slotrec.training import Trainer
+from slotrec.training.loop import THREADS_PER_PLANNER
 from slotrec.training.step.base import BaseStepper
 from slotrec.training.step.compute import ComputeConfig
 
@@ -96,7 +97,9 @@ def main() -> None:
             few, many = (times(model, log, batch, threads) for threads in (2, MANY))
             shares = (f"{own['alone'] / (own['alone'] + own['shared']):.1%}" for own in (few, many))
             one_core = few["alone"] + few["shared"] + few["cut"] + few["prepare"]
-            projected = max(many["alone"] + many["slowest"], many["cut"], many["prepare"] / (MANY // 4))
+            projected = max(
+                many["alone"] + many["slowest"], many["cut"], many["prepare"] / (MANY // THREADS_PER_PLANNER)
+            )
             gains = (f"{one_core / seconds:.1f}" for seconds in (projected, many["slowest"]))
             lines.append([model, f"{batch:,}", *shares, *gains])
     header = ["Model", "Batch", "Serial share with 2 threads", f"With {MANY}", f"Speed-up projected for {MANY} cores"]

@@ -21,7 +21,7 @@ from slotrec.training.step.gpu.stepper import GpuStepper
 from slotrec.training.step.parameter_store import PreparedBatch
 
 _PREFETCH_ROWS, _MIN_PREFETCH_BATCHES, _MAX_PREFETCH_BATCHES = 32_768, 4, 32
-_THREADS_PER_PLANNER = 4  # one thread deduplicates ids about as fast as this many take the steps of a small model
+THREADS_PER_PLANNER = 4  # one thread deduplicates ids about as fast as this many take the steps of a small model
 
 
 class StepResult(NamedTuple):
@@ -60,13 +60,19 @@ class _ReadBatch(NamedTuple):
     expected_rows: int | None
 
 
+class _TakenStep(NamedTuple):
+    loss: float
+    outputs: Arrays
+    seconds: float
+
+
 def stepper_class(compute: ComputeConfig) -> type[BaseStepper]:
     return CpuStepper if compute.device == "cpu" else GpuStepper
 
 
 def _planning_threads(stepper: BaseStepper) -> int:
     """Return how many threads prepare batches, or 0 if the one that cuts them does, as a model's `sample` needs."""
-    threads = stepper.compute.threads // _THREADS_PER_PLANNER
+    threads = stepper.compute.threads // THREADS_PER_PLANNER
     return threads if threads > 1 and not stepper.samples else 0
 
 
@@ -77,8 +83,9 @@ def run_steps(
     """Run the model on each batch of the work units, and add the seconds spent to `timings`."""
     threads, store = stepper.compute.threads, stepper.store
     depth = min(max(_PREFETCH_ROWS // source.batch_size, _MIN_PREFETCH_BATCHES), _MAX_PREFETCH_BATCHES)
-    overlaps = stepper.concurrent_steps > 1
-    workers = stepper.concurrent_steps if overlaps else _planning_threads(stepper)
+    concurrent = stepper.concurrent_steps
+    overlaps = concurrent > 1  # then the thread that prepares a batch also scores it
+    workers = concurrent if overlaps else _planning_threads(stepper)
 
     def read_batches() -> Iterator[_ReadBatch | UnitEnd]:
         with closing_iter(units) as waiting:
@@ -93,27 +100,33 @@ def run_steps(
                             yield _ReadBatch(batch, random_key, advanced, batches.expected_rows)
                 yield UnitEnd(unit, batches.stats, batches.seconds)
 
+    def take_step(prepared: PreparedBatch) -> _TakenStep:
+        started = time.perf_counter()
+        loss, outputs = stepper.step(prepared, rate_scale, single_thread=overlaps)
+        return _TakenStep(loss, outputs, time.perf_counter() - started)
+
     def prepare(item: _ReadBatch | UnitEnd) -> tuple[PreparedBatch | None, Any]:
         if isinstance(item, UnitEnd):
             return None, item
-        prepared, started = stepper.prepare(item.batch, item.random_key), time.perf_counter()
-        scored = (*stepper.step_alone(prepared), (time.perf_counter() - started) / workers) if overlaps else None
-        return prepared, (item.unit, item.expected_rows, scored)
+        prepared = stepper.prepare(item.batch, item.random_key)
+        return prepared, (item.unit, item.expected_rows, take_step(prepared) if overlaps else None)
 
     ahead = ordered_map(prepare, read_batches(), workers=workers, depth=4 * workers)
     if not overlaps and (threads > 1 or store.is_remote):
         ahead = prefetch(ahead, depth, refill=depth * 3 // 4)  # waking for each batch would delay a thread of each step
     with stepper.running(), closing(ahead), closing(source):
-        started = time.perf_counter()
+        started, tables_before = time.perf_counter(), store.seconds
         for prepared, details in stepper.look_ahead(ahead):
             if prepared is None:
                 yield details
                 continue
-            (unit, expected_rows, scored), arrived, tables_before = details, time.perf_counter(), store.seconds
-            loss, outputs, seconds_ahead = scored or (*stepper.step(prepared, rate_scale), 0.0)
-            table_seconds = store.seconds - tables_before
-            timings["read"] += max(arrived - started - seconds_ahead, 0)
-            timings["tables"] += table_seconds
-            timings["dense"] += time.perf_counter() - arrived - table_seconds + min(seconds_ahead, arrived - started)
-            yield StepResult(unit, expected_rows, prepared.batch, loss, outputs, started)
-            started = time.perf_counter()
+            unit, expected_rows, step = details
+            step = step or take_step(prepared)
+            elapsed = time.perf_counter() - started
+            computing = min(step.seconds / concurrent, elapsed)
+            in_tables = min((store.seconds - tables_before) / concurrent, computing)
+            timings["read"] += elapsed - computing
+            timings["tables"] += in_tables
+            timings["dense"] += computing - in_tables
+            yield StepResult(unit, expected_rows, prepared.batch, step.loss, step.outputs, started)
+            started, tables_before = time.perf_counter(), store.seconds

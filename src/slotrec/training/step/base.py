@@ -29,6 +29,7 @@ from slotrec.training.step.parameter_store import ParameterStore, PreparedBatch,
 from slotrec.training.step.threads import AllSum, step_threads
 
 TablesByName = dict[str, TableInputs]
+LossAndOutputs = tuple[float, Arrays]
 
 _SAMPLING_STREAM, _LAYERS_STREAM = 2, 3  # numbers of the random streams; reading data uses 0 and 1
 
@@ -42,7 +43,7 @@ class BaseStepper(ABC):
     _row_wise = False  # step threads may each take a part of a batch
     _layer_kernels = False  # layers run on slotrec's own CPU kernels
     _all_sum: AllSum | None = None  # while step threads share a batch that is normalised as a whole
-    concurrent_steps = 1  # if more, that many threads should each score whole batches, with `step_alone`
+    concurrent_steps = 1  # this many threads may each take a `single_thread` step at the same time
     _pool: ThreadPool
     _to_tensor: Callable[[NDArray[Any]], Tensor]  # puts an array on the model's device
 
@@ -87,12 +88,8 @@ class BaseStepper(ABC):
         return PreparedBatch(batch, lookups, key, counts)
 
     @abstractmethod
-    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
+    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0, single_thread: bool = False) -> LossAndOutputs:
         """Take one step, and return the batch's mean loss and outputs. In training, both are from before the update."""
-
-    def step_alone(self, prepared: PreparedBatch) -> tuple[float, Arrays]:
-        """Score a batch as `step` does, but on the calling thread alone. See `concurrent_steps`."""
-        raise NotImplementedError
 
     def _vectors(self, table: int, ids: I64, spaces: I32) -> Tensor:
         return self._to_tensor(self.store.look_up(table, ids, spaces))

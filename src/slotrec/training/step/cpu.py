@@ -15,11 +15,10 @@ from slotrec.embeddings import LookupPlan, TableGroup
 from slotrec.embeddings.pooling import clear_used_gradients, pool, pool_backward
 from slotrec.kernels.jit import U8, F32x2, thread_buffer
 from slotrec.kernels.threads import even_slice
-from slotrec.metrics.base import Arrays
 from slotrec.models import BatchNorm, Inputs
 from slotrec.models.cpu.fused import FusedBatch, FusedModel, log_loss
 from slotrec.models.inputs import TableInputs
-from slotrec.training.step.base import BaseStepper, TablesByName
+from slotrec.training.step.base import BaseStepper, LossAndOutputs, TablesByName
 from slotrec.training.step.parameter_store import PreparedBatch, StepGradients
 from slotrec.training.step.threads import AllSum
 
@@ -68,27 +67,24 @@ class CpuStepper(BaseStepper):
         if self._fused and not (self.training or self.samples or self.store.is_remote):
             self.concurrent_steps = self._max_threads
         if self._fused:
-            self._state.dense.reserve(1)
+            self._state.dense.reserve(1)  # a fused step is given gradient buffers even when it only scores
 
-    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
+    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0, single_thread: bool = False) -> LossAndOutputs:
         size, loss_scale = len(prepared.batch), self._loss_scale(prepared)
-        fused = self._fuses(prepared)
-        threads = max(
-            min(self._max_threads, size // self._min_rows, self._useful_threads(prepared) if fused else size), 1
-        )
-        table_threads = threads if self._row_wise else max(min(self.compute.threads, size // self._min_rows), 1)
+        fused = self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
+        threads, table_threads = (1, 1) if single_thread else self._thread_counts(prepared, fused)
         with self.store.timed():
             parallel_for = partial(self._pool.parallel_for, table_threads) if table_threads > 1 else None
             pulls = self.store.pull(prepared, parallel_for)
         shapes = (pulled.vectors.shape if self.training else (0, 0) for pulled in pulls)
         gradients = [thread_buffer(f"gradient {number}", threads, *shape) for number, shape in enumerate(shapes)]
-        if self.training or self._fused:
+        if self.training:
             self._state.dense.reserve(threads)
         self._all_sum = all_sum = AllSum(threads) if self._normalises and threads > 1 else None
         used = self._usage_flags(prepared, threads)
         run_model = self._run_fused if fused else self._run_autograd
 
-        def run_part(thread: int) -> tuple[float, Arrays]:
+        def run_part(thread: int) -> LossAndOutputs:
             rows, bags = even_slice(size, thread, threads), []
             for number, lookup in enumerate(prepared.lookups):
                 bags.append(lookup.bags(rows, pulls[number].vectors, gradients[number][thread]))
@@ -112,17 +108,13 @@ class CpuStepper(BaseStepper):
             self.store.push(update, self._pool)
         return loss, {name: np.concatenate([np.atleast_1d(part[name]) for part in outputs]) for name in outputs[0]}
 
-    def step_alone(self, prepared: PreparedBatch) -> tuple[float, Arrays]:
-        bags, run_model = (
-            self._bags_to_score(prepared),
-            self._run_fused if self._fuses(prepared) else self._run_autograd,
-        )
-        loss, outputs = run_model(prepared, bags, slice(0, len(prepared.batch)), 0, 1.0)
-        self._check_finite(loss, prepared)
-        return loss, {name: array.copy() for name, array in outputs.items()}  # the thread reuses its buffers
-
-    def _fuses(self, prepared: PreparedBatch) -> bool:
-        return self._fused and cast(FusedModel, self._model).fuses(prepared.batch)
+    def _thread_counts(self, prepared: PreparedBatch, fused: bool) -> tuple[int, int]:
+        """Return how many threads run the model on this batch, and how many look up and update its table rows."""
+        most = max(len(prepared.batch) // self._min_rows, 1)
+        threads = min(self._max_threads, most)
+        if fused:
+            threads = max(min(threads, self._useful_threads(prepared)), 1)
+        return threads, threads if self._row_wise else min(self.compute.threads, most)
 
     def _useful_threads(self, prepared: PreparedBatch) -> int:
         """Return the n for which a fused step is shortest, if it takes work / n + n * _THREAD_COST.
@@ -147,15 +139,13 @@ class CpuStepper(BaseStepper):
     def inputs(self, batch: Batch) -> Inputs:
         """Return the `Inputs` that the model would get when scoring this batch."""
         prepared = self.prepare(batch, (0, 0, 0))
-        return self._pool_inputs(prepared, self._bags_to_score(prepared), slice(0, len(batch)), [])
-
-    def _bags_to_score(self, prepared: PreparedBatch) -> list[EmbeddingBags]:
-        rows, pulls = slice(0, len(prepared.batch)), zip(prepared.lookups, self.store.pull(prepared), strict=True)
-        return [lookup.bags(rows, pulled.vectors, pulled.vectors) for lookup, pulled in pulls]
+        rows, pulls = slice(0, len(batch)), zip(prepared.lookups, self.store.pull(prepared), strict=True)
+        bags = [lookup.bags(rows, pulled.vectors, pulled.vectors) for lookup, pulled in pulls]
+        return self._pool_inputs(prepared, bags, rows, [])
 
     def _run_fused(
         self, prepared: PreparedBatch, bags: list[EmbeddingBags], rows: slice, thread: int, loss_scale: float
-    ) -> tuple[float, Arrays]:
+    ) -> LossAndOutputs:
         assert isinstance(self._model, FusedModel)
         for_rows, for_candidates = dict[str, EmbeddingBags](), dict[str, EmbeddingBags]()
         for table, lookup, table_bags in zip(self._state.tables, prepared.lookups, bags, strict=True):
@@ -163,7 +153,7 @@ class CpuStepper(BaseStepper):
             if lookup.candidates:
                 for_candidates |= dict.fromkeys(table.group.specs, _candidate_bags(prepared, lookup, table_bags))
         bf16 = self.training and self.compute.precision == "bf16"
-        parameters, gradients = self._state.dense.numpy_views(thread)
+        parameters, gradients = self._state.dense.numpy_views(thread if self.training else 0)
         work = FusedBatch(
             for_rows, for_candidates, prepared.batch, rows, loss_scale, bf16, parameters, gradients,
             vars(self._caches), self.training,
@@ -176,7 +166,7 @@ class CpuStepper(BaseStepper):
 
     def _run_autograd(
         self, prepared: PreparedBatch, bags: list[EmbeddingBags], rows: slice, thread: int, loss_scale: float
-    ) -> tuple[float, Arrays]:
+    ) -> LossAndOutputs:
         leaves: _Leaves = []
         with self.store.timed(thread):
             inputs = self._pool_inputs(prepared, bags, rows, leaves)

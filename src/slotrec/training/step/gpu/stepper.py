@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from slotrec.core import Batch
 from slotrec.embeddings import LookupPlan, TableGroup
 from slotrec.kernels.jit import I32, I64
-from slotrec.metrics.base import Arrays
 from slotrec.models.inputs import TableInputs
-from slotrec.training.step.base import BaseStepper, TablesByName
+from slotrec.training.step.base import BaseStepper, LossAndOutputs, TablesByName
 from slotrec.training.step.gpu.embeddings import HostEmbeddings, ResidentEmbeddings
 from slotrec.training.step.gpu.transfer import DeviceTransfer
 from slotrec.training.step.parameter_store import PreparedBatch, StepItems, T
@@ -102,7 +101,7 @@ class GpuStepper(BaseStepper):
             bags.append((_DeviceBags(lookup, rows, self._transfer), candidate_bags))
         return _StagedBatch(prepared.batch, prepared.lookups, key, prepared.counts, bags)
 
-    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0) -> tuple[float, Arrays]:
+    def step(self, prepared: PreparedBatch, rate_scale: float = 1.0, single_thread: bool = False) -> LossAndOutputs:
         assert isinstance(prepared, _StagedBatch)
         loss_scale = self._loss_scale(prepared)
         with self.store.timed():
