@@ -5,14 +5,14 @@ from typing import Any
 
 from slotrec.autoconfig.base import DataProfile, InitOptions
 from slotrec.core.cpu_count import usable_cores
-from slotrec.core.registry import ESTIMATOR_NAMES, MODEL_FAMILIES, built_in_name
+from slotrec.core.registry import ESTIMATOR_NAMES, MODEL_FAMILIES, MODELS_WITHOUT_LAYERS, built_in_name
 
 _MIN_HOLDOUT_ROWS, _TINY_ROWS, _SMALL_ROWS, _LARGE_ROWS = 100, 20_000, 50_000, 500_000
 _MAX_HELD_OUT, _MIN_REFIT_SHARE = 100_000, 0.05
 _CACHED_IDS, _SHUFFLED_IDS, _SORTED_IDS = 12_000_000, 4_000_000, 100_000_000  # the most ids kept in memory
 _BLENDED_VALUES, _ESTIMATOR_HOLDOUT = 12_000_000, 0.2
 _ROWS_PER_CORE, _MIN_STEPS = 512, 250  # a batch grows with the cores while an epoch keeps enough steps
-_SHALLOW = ("logistic_regression", "fm", "ffm", "afm")
+_SHALLOW = (*MODELS_WITHOUT_LAYERS, "afm")
 
 
 def estimator_for(options: InitOptions, labels: int, rows: int, values_per_row: float) -> str | None:

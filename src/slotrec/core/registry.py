@@ -33,6 +33,7 @@ ESTIMATOR_NAMES = ("blend", "lightgbm", "linear")  # fitted on all rows at once;
 # Fitted on a log in memory; see `slotrec.recommenders`.
 RECOMMENDER_NAMES = ("two_stage", "popular", "own_items", "item_knn", "covisitation", "ease", "als", "content")
 DEMO_NAMES = ("movie_recall", "movie_rank")  # PaddleRec's movie demo
+MODELS_WITHOUT_LAYERS = ("logistic_regression", "fm", "ffm")
 MULTI_LABEL_MODELS = ("dnn", *MODEL_FAMILIES["multitask"])
 _CLASSES = WeakValueDictionary[str, type]()
 
