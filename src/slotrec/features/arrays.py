@@ -46,9 +46,7 @@ def as_text(array: Any, by_cell: bool = False) -> Any:
     """
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         if not isinstance(array.type, pa.BaseExtensionType):
-            # Cast from a slice, a text starts inside its buffer, and Arrow 27's `ascii_lower` then returns other bytes.
-            text = pa.concat_arrays([array]) if array.offset else array
-            text = text if pa.types.is_string(text.type) else text.cast(pa.string())
+            text = array if pa.types.is_string(array.type) else _unsliced(array).cast(pa.string())
             if not is_ascii(text):
                 text.validate(full=True)  # Parquet does not check its strings
             return text
@@ -61,6 +59,11 @@ def as_text(array: Any, by_cell: bool = False) -> Any:
     return pa.array(
         [cell.hex() if cell is not None and (is_raw or text is None) else text for cell, text in pairs], pa.string()
     )
+
+
+def _unsliced(array: Any) -> Any:
+    """Copy an array if it is a slice. Arrow 27's `ascii_lower` returns wrong bytes for text that was cast from one."""
+    return pa.concat_arrays([array]) if array.offset else array
 
 
 def _decoded(cell: bytes) -> str | None:

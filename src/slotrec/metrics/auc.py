@@ -89,8 +89,3 @@ def score_keys(scores: NDArray[np.float32], labels: NDArray[Any]) -> Ints:
     """Encode each (score, label) as one integer that sorts by score and has the label in its lowest bit."""
     bits = (scores.astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)  # adding 0 turns -0 into 0
     return (bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 1 | (labels > 0.5)
-
-
-def run_starts(values: Ints) -> Ints:
-    """Return the index at which each run of equal values starts."""
-    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))

@@ -71,16 +71,13 @@ class ClickMetrics(TaskMetrics):
 
     def add(self, scores: Floats32, labels: Floats32, weights: Floats32 | None) -> None:
         self.auc.add(scores, labels, weights)
-        ones, probabilities = np.ones(len(labels)), np.empty(len(labels))
-        _add_log_losses(
-            np.array([scores, labels, ones if weights is None else weights], float), probabilities, self._sums
-        )
+        counts, probabilities = np.ones(len(labels)) if weights is None else weights, np.empty(len(labels))
+        _add_log_losses(np.array([scores, labels, counts], float), probabilities, self._sums)
         if self.more:
             errors, positive = probabilities - labels, scores >= 0
             self._errors += _totals([np.abs(errors), np.square(errors), positive, positive * labels], weights)
             buckets = np.minimum(probabilities * _BUCKETS, _BUCKETS - 1).astype(np.intp)
-            scale = 1.0 if weights is None else weights
-            self._buckets += [np.bincount(buckets, counts * scale, _BUCKETS) for counts in (ones, labels)]
+            self._buckets += [np.bincount(buckets, each, _BUCKETS) for each in (counts, counts * labels)]
 
     def predictions(self, scores: Floats32) -> Floats32:
         return np.exp(-np.logaddexp(0, -scores.astype(np.float64))).astype(np.float32)

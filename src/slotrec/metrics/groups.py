@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from slotrec.core import Batch, DataError
 from slotrec.core.batch import GROUP, SEGMENT
 from slotrec.core.messages import quote
-from slotrec.metrics.auc import run_starts, score_keys
+from slotrec.metrics.auc import score_keys
 from slotrec.metrics.base import Arrays, Floats, Ints, Metric, Results, RowsMetric, collect_results, substate
 from slotrec.metrics.click import ClickMetrics
 from slotrec.metrics.ranking import ranking_metric
@@ -70,9 +70,9 @@ def group_aucs(groups: Ints, keys: Ints, weights: NDArray[np.floating]) -> tuple
     """Return the groups that have both classes, their AUCs and weights, and the pairs in right and in wrong order."""
     order = np.lexsort((keys, groups))
     groups, keys, wide = groups[order], keys[order], weights[order].astype(np.float64)
-    ties = np.union1d(run_starts(groups), run_starts(keys >> 1))  # the start of each run of one group and score
+    ties = np.union1d(_run_starts(groups), _run_starts(keys >> 1))  # the start of each run of one group and score
     positives, negatives = (np.add.reduceat(wide * mask, ties) for mask in (keys & 1, 1 - (keys & 1)))
-    starts = run_starts(groups[ties])
+    starts = _run_starts(groups[ties])
     below = np.cumsum(negatives) - negatives
     below -= np.repeat(below[starts], np.diff(starts, append=ties.size))  # the group's negatives with lower scores
     wins = np.add.reduceat(positives * (below + negatives / 2), starts)
@@ -80,6 +80,11 @@ def group_aucs(groups: Ints, keys: Ints, weights: NDArray[np.floating]) -> tuple
     both, right = clicks * others > 0, float(positives @ below)
     wrong = float(clicks @ others - right - positives @ negatives)
     return groups[ties][starts][both], wins[both] / (clicks * others)[both], (clicks + others)[both], right, wrong
+
+
+def _run_starts(values: Ints) -> Ints:
+    """Return the index at which each run of equal values starts."""
+    return np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
 
 
 class SegmentMetrics(Metric):
