@@ -6,7 +6,9 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
+import psutil
 import pytest
 from support import PROJECT, click_job, invoke, write
 from support.clusters import command_lines, descendants, has_mapped, survivors
@@ -91,6 +93,24 @@ def test_workers_add_up_their_counts_and_a_killed_one_is_replaced():
         orphans = workers()
         server.process.kill()
         assert survivors(orphans) == []
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_no_process_keeps_a_replaced_bundle_mapped(folder, workers):
+    shutil.copytree(folder / "out/0", "first")
+    shutil.copytree(folder / "out/0", "second")
+    Path("current").symlink_to("first")
+    with Server("current", "--workers", workers) as server:
+
+        def holders(name):
+            return sum(has_mapped(own, f"/{name}/") for own in (main, *main.children()))
+
+        main = psutil.Process(server.process.pid)
+        eventually(lambda: holders("first") == workers)
+        assert server.ask("/v1/predict", {"rows": "none"})[0] == 422
+        Path("next").symlink_to("second")
+        Path("next").replace("current")
+        eventually(lambda: (holders("first"), holders("second")) == (0, workers), seconds=20)
 
 
 @pytest.mark.parametrize("lists", [False, True])

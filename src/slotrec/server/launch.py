@@ -1,5 +1,6 @@
 """Starting the server: one listening socket, and one or more uvicorn workers on it."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -63,9 +64,11 @@ def serve(
         settings = ServerSettings(
             path=path, threads=threads, token=token, checks_host=not no_auth, metrics_folder=Path(shared), **limits
         )
+        gc.freeze()  # the modules' objects live to the end, and would prolong the collection after each swap
         app: Any = Application(settings)  # also with several workers, so that a bad bundle is reported once
         if workers > 1:
             app = partial(_make_worker_app, settings, start_logging)
+            gc.collect()  # or this process would keep the first bundle mapped
         config = uvicorn.Config(
             app, factory=workers > 1, workers=workers, log_level="error", access_log=False, http=LimitedProtocol,
             ws="none", server_header=False, proxy_headers=False, backlog=_BACKLOG, timeout_keep_alive=_IDLE_SECONDS,
@@ -106,6 +109,7 @@ def _mirrored(remote: RemotePath, local: Path, poll_seconds: float) -> Iterator[
 def _make_worker_app(settings: ServerSettings, start_logging: Callable[[], None]) -> Any:
     """Build a worker's application. A replacement worker that finds no bundle waits for one while the others serve."""
     start_logging()
+    gc.freeze()  # as in `serve`
     threadpool_limits(settings.threads, "blas")  # whose idle threads would spin on the other workers' cores
     parent, warned = multiprocessing.parent_process(), False
     # Uvicorn's handlers only set a flag, which this loop cannot see.

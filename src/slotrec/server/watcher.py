@@ -1,5 +1,6 @@
 """Watching a folder, and keeping its newest valid bundle in service."""
 
+import gc
 import logging
 import threading
 import time
@@ -45,6 +46,7 @@ class BundleWatcher:
         self._failed: dict[Path, tuple[object, float, str]] = {}  # the files' stats, when they were tried, the error
         self.is_checked = False  # whether the first bundle's large files have been
         self._verified: set[tuple[Path, str]] = set()
+        self._has_garbage = False  # whether a bundle was replaced or refused since the last garbage collection
         self.poll(verify=False)
         if not self._serving:
             raise CheckpointError(self.refused)
@@ -59,6 +61,7 @@ class BundleWatcher:
         self.is_checked = True
         while not ended.wait(self._settings.poll_seconds):
             try:
+                self._free_old_bundles()
                 self.poll()
                 self._metrics.count_recent_rows()
             except Exception:  # the current bundle keeps serving, and the next poll may succeed
@@ -83,12 +86,22 @@ class BundleWatcher:
                 log.warning("%s The current bundle stays in service.", problems[0])
         self.refused = refusal_in(self._settings.path) or (problems[0] if problems else None)
 
+    def _free_old_bundles(self) -> None:
+        """Unmap and close the bundles that the last poll replaced or refused, now that their requests have ended.
+
+        Services and errors are in reference cycles, and Python may not look for those through many swaps.
+        """
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
+
     def _try_to_serve(self, path: Path, verify: bool) -> str | None:
         """Swap in a bundle, or return why it is refused. A recent refusal stands while the files are unchanged."""
         files = _file_stats(path, "*")
         files_before, tried_at, problem = self._failed.get(path, (None, 0.0, ""))
         if files == files_before and time.monotonic() - tried_at <= _RETRY_SECONDS:
             return problem
+        self._has_garbage = self._metrics.in_service is not None
         try:
             service = self._open(path)
             if verify:

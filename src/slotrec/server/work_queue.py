@@ -54,6 +54,7 @@ class WorkQueue:
             if not job.can_be_merged or self._jobs.empty():
                 self._answer(merged)
                 merged = []
+            del job  # its error's traceback would keep a replaced bundle open until the next request
 
     def _answer(self, jobs: list[_Job]) -> None:
         oldest = time.monotonic() - QUEUE_TIMEOUT_SECONDS
