@@ -82,7 +82,9 @@ def test_models_lists_each_with_its_options():
         *BUILT_IN_NAMES,
         *DEMO_NAMES,
     ]
-    assert "dropout_rate=0.0" in invoke("models", "DeepFM").stdout and "reg=500.0" in invoke("models", "ease").stdout
+    assert "dropout_rate=0.0" in invoke("models", "DeepFM").stdout and "reg=500.0" in invoke("models", "EASE").stdout
+    both_meanings = re.findall(r"^  (\S+):", invoke("models", "content").stdout, re.MULTILINE)
+    assert both_meanings == ["content", "tagspace", "textcnn", "textcnn_pretrain"]
 
 
 @pytest.mark.slow

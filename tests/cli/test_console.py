@@ -78,6 +78,14 @@ def test_paddlerecs_lines_come_with_its_command_line_and_not_with_slotrecs():
     assert any(line.startswith("train/train epoch 0, batch 8: loss 0.") for line in log)
 
 
+def test_predict_does_not_call_the_label_an_undeclared_slot():
+    run(click_job(200, "fm"))
+    assert (
+        'ignored 300 tokens of slots that are not inputs of the model: "click"'
+        in invoke("predict", "ck", "test.txt").stderr
+    )
+
+
 def test_the_suggested_commands_work_for_an_installed_model_without_naming_it():
     with example_installed("site"):
         _, log = run(click_job(200, "gated_mlp"))

@@ -75,7 +75,9 @@ def serve(
     sample: Annotated[float, Option(min=0, max=1, metavar="RATE", help="The share of the rows to log.")] = 1.0,
     max_log: Annotated[int, Option(min=1, metavar="MB", help="The most that the log's folder may hold.")] = 1000,
     second: Annotated[Path | None, Option(metavar="DIR", help="Other bundles, to try as a shadow.")] = None,
-    share: Annotated[float | None, Option(min=0, max=1, metavar="0..1", help="Serve those to so many users.")] = None,
+    share: Annotated[
+        float | None, Option(min=0, max=1, metavar="0..1", help="The share of users that the second bundle answers.")
+    ] = None,
     split_by: Annotated[str, Option(metavar="FIELD", help="With --share, the field that names the user.")] = "user",
 ) -> None:
     """Answer HTTP requests with a bundle, and swap in each newer one."""

@@ -16,6 +16,7 @@ from slotrec.core.registry import (
     RECOMMENDER_NAMES,
     find_model,
     installed,
+    recommender_name,
 )
 from slotrec.models.registry import BUILT_IN, model_class
 from slotrec.recommenders.options import OPTIONS_BY_MODEL
@@ -27,8 +28,9 @@ def print_models(wanted: str | None) -> None:
     families |= {"demo": DEMO_NAMES, "installed": tuple(sorted(installed(MODEL_GROUP)))}
     selected = every = tuple(name for names in families.values() for name in names)
     if wanted is not None:
-        selected = families.get(wanted.lower(), (find_model(wanted) or wanted,))
-        if not set(selected) <= set(every):
+        model = find_model(wanted) or recommender_name(wanted) or wanted
+        selected = tuple(name for name in every if name == model or name in families.get(wanted.lower(), ()))
+        if not selected and wanted.lower() not in families:
             raise ConfigError(
                 f"{quote(wanted)} is neither a model nor a family.\n{suggest(wanted, [*families, *every])}"
             )

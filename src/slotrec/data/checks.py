@@ -137,7 +137,8 @@ class ReadChecker:
             yield f"absent slots were padded: {', '.join(padded[:8])}{more} of {plural(stats.rows, 'row')}."
         if stats.undeclared:
             names = quote_all(stats.undeclared_names)
-            yield f"ignored {plural(stats.undeclared, 'token')} of undeclared slots: {names}."
+            slots = "undeclared slots" if self.data.layout.schema.labels else "slots that are not inputs of the model"
+            yield f"ignored {plural(stats.undeclared, 'token')} of {slots}: {names}."
         if stats.other_case:
             yield f"{plural(stats.other_case, 'token')} matched a declared slot in another letter case."
         if stats.blank:
