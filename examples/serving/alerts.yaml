@@ -30,7 +30,7 @@ groups:
       - alert: BundleWasRefused
         expr: increase(slotrec_swaps_total{result="refused"}[1h]) > 0
         annotations:
-          summary: A new bundle is damaged. /v1/model says how.
+          summary: A new bundle is damaged or incomplete. /v1/model says how.
       - alert: RequestsFail
         expr: sum(rate(slotrec_requests_total{status=~"5.."}[5m])) / sum(rate(slotrec_requests_total[5m])) > 0.01
         for: 5m
