@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,8 +24,8 @@ from slotrec.kernels.jit import Kernel
 from slotrec.kernels.threads import ThreadPool
 from slotrec.training import Trainer
 from slotrec.training.loop import THREADS_PER_PLANNER
+from slotrec.training.step import compute
 from slotrec.training.step.base import BaseStepper
-from slotrec.training.step.compute import ComputeConfig
 
 MANY = 16
 
@@ -34,7 +33,7 @@ MANY = 16
 @contextmanager
 def clocks(threads: int) -> Iterator[Counter[str]]:
     """Seconds "alone", in "shared" kernels, in the "slowest" threads' of those, to "cut" and to "prepare"."""
-    own, spent, run, choose = threading.local(), Counter[str](), ThreadPool.run, ComputeConfig.choose
+    own, spent, run = threading.local(), Counter[str](), ThreadPool.run
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def twin(*arguments: Any, **keywords: Any) -> Any:
@@ -71,7 +70,7 @@ def clocks(threads: int) -> Iterator[Counter[str]]:
             (Kernel, "__call__", call),
             (ShuffleWindow, "cut", timed("cut", ShuffleWindow.cut)),
             (BaseStepper, "prepare", timed("prepare", BaseStepper.prepare)),
-            (ComputeConfig, "choose", lambda *given: replace(choose(*given), threads=threads)),
+            (compute, "usable_cores", lambda: threads),
         ):
             stack.enter_context(patch.object(owner, name, twin))
         yield spent

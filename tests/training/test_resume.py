@@ -7,6 +7,7 @@ import pytest
 from support import click_job, click_lines, fault, refused, same_weights, write
 
 import slotrec
+from slotrec.core.prefetch import ProducerThread
 
 WITH_DROPOUT = ["hyper_parameters.dropout_rate=0.2", "dataset.train.batch_size=256"]
 
@@ -53,6 +54,17 @@ def test_a_finished_run_goes_on_for_more_epochs_with_the_threads_it_had():
     passes = slotrec.run(job, [*WITH_DROPOUT, "phase.train.thread_num=1"], resume=True)
     assert [result.epoch for result in passes if result.training] == [1, 2]
     assert same_weights("ck/2", "unbroken/2")
+
+
+def test_a_run_from_a_large_machine_resumes_to_the_same_weights_with_few_reading_threads(monkeypatch):
+    job, started, start = click_job(1000, epochs=2), [], ProducerThread.start
+    monkeypatch.setattr("slotrec.training.step.compute.usable_cores", lambda: 64)
+    slotrec.run(job, [*WITH_DROPOUT, "runner.train.save_checkpoint_path=unbroken"])
+    keep_only(0)
+    monkeypatch.setattr("slotrec.training.step.compute.usable_cores", lambda: 2)
+    monkeypatch.setattr(ProducerThread, "start", lambda thread: started.append(thread) or start(thread))
+    slotrec.run(job, WITH_DROPOUT, resume=True)
+    assert same_weights("ck/1", "unbroken/1") and 0 < len(started) < 16
 
 
 @fault(43)

@@ -206,8 +206,9 @@ def ordered_map(
                 outcome.put((None, error))
         return ()
 
-    producers = [ProducerThread(serve, ClosableQueue()) for _ in range(workers)]
+    producers = list[ProducerThread]()
     try:
+        producers.extend(ProducerThread(serve, ClosableQueue()) for _ in range(workers))
         with closing(prefetch(submit(), max(depth, 1), join_timeout)) as outcomes:
             for outcome in outcomes:
                 result, error = outcome.get()

@@ -72,7 +72,7 @@ def stepper_class(compute: ComputeConfig) -> type[BaseStepper]:
 
 def _planning_threads(stepper: BaseStepper) -> int:
     """Return how many threads prepare batches, or 0 if the one that cuts them does, as a model's `sample` needs."""
-    threads = stepper.compute.threads // THREADS_PER_PLANNER
+    threads = stepper.compute.reading_threads // THREADS_PER_PLANNER
     return threads if threads > 1 and not stepper.samples else 0
 
 
@@ -81,7 +81,7 @@ def run_steps(
     timings: dict[str, float],
 ) -> Generator[StepResult | UnitEnd]:  # fmt: skip
     """Run the model on each batch of the work units, and add the seconds spent to `timings`."""
-    threads, store = stepper.compute.threads, stepper.store
+    threads, store = stepper.compute.reading_threads, stepper.store
     depth = min(max(_PREFETCH_ROWS // source.batch_size, _MIN_PREFETCH_BATCHES), _MAX_PREFETCH_BATCHES)
     concurrent = stepper.concurrent_steps
     overlaps = concurrent > 1  # then the thread that prepares a batch also scores it

@@ -209,7 +209,7 @@ class IncrementalTrainer(PeriodTrainer):
 
     def _survey(self, source: FileSource, splitter: RowSplitter | None) -> Distributions:
         """A gate counts all rows, in the order in which training will hold the same ones back."""
-        state, threads = self.train_state, self.compute.threads
+        state, threads = self.train_state, self.compute.reading_threads
         unseen = None if self.engine.topology else UnseenIds(state.tables, state.model_spec.transform)
         if splitter:
             return survey(source, self.training_order(), threads, unseen, visit=splitter, labels=self._real_labels)
@@ -262,7 +262,7 @@ class IncrementalTrainer(PeriodTrainer):
             return record
         with suppress(NoRowsError):
             order, labels = ReadOrder(seed=self.job.config.seed), self._real_labels
-            counted = survey(self.open_period(number), order, self.compute.threads, labels=labels)
+            counted = survey(self.open_period(number), order, self.compute.reading_threads, labels=labels)
         self.records.update(name, state="trained", rows=counted.rows, distributions=counted.to_json())
         return self.records.read(name)
 

@@ -20,6 +20,11 @@ class ComputeConfig:
     kernels: bool = False  # layers may run on slotrec's own CPU kernels
     resident: bool = False  # the embedding tables are on the GPU too
 
+    @property
+    def reading_threads(self) -> int:
+        """The threads for work that cannot change a result. A resumed run's `threads` may be a larger machine's."""
+        return min(self.threads, usable_cores())
+
     @classmethod
     def choose(cls, runner: RunnerConfig, phase: PhaseConfig) -> Self:
         """Choose by the processor's make and flags, never by timing, so that every run on a machine chooses alike."""
