@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import re
 import shutil
 from pathlib import Path
 
@@ -92,6 +93,16 @@ def test_where_does_not_read_row_groups_that_it_rules_out(caplog):
     assert "where left out 117 rows" in caplog.text
     with refused(DataError, "rows.parquet"):
         first_ids("n", data_path="rows.parquet")
+
+
+def test_where_refuses_a_column_whose_type_in_the_footer_is_damaged():
+    save_table("rows.parquet", table(), row_group_size=10)
+    data = Path("rows.parquet").read_bytes()
+    damaged, changed = re.subn(rb"\x1c\x15\x04(?=\x19.{2,5}\x19\x18\x01n)", b"\x1c\x15\x0c", data, flags=re.DOTALL)
+    Path("rows.parquet").write_bytes(damaged)  # each row group now calls n's INT64 a BYTE_ARRAY
+    assert changed
+    with refused(DataError, "rows.parquet", "damaged"):
+        first_ids("n", data_path="rows.parquet", where="n >= 115")
 
 
 def test_a_cell_that_a_condition_cannot_read_is_a_bad_line_unless_the_row_fails_anyway():

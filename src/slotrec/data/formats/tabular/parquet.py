@@ -58,11 +58,15 @@ def value_ranges(
     with _open(file, footers.get(file)) as stored:
         footers[file], schema = stored.metadata, flatten(pa.Table.from_batches([], stored.schema_arrow)).schema
         by_path = _column_metadata(stored, group, [schema.names[index] for index in columns.values()])
+        declared_types = {column.path: column.physical_type for column in stored.schema}
     ranges = {}
     for name, index in columns.items():
         field = schema.field(index)
         with suppress(KeyError, ValueError, TypeError, OverflowError, pa.ArrowException):
-            if (statistics := by_path[field.name].statistics) and statistics.has_min_max:
+            column = by_path[field.name]
+            if column.physical_type != declared_types[field.name]:  # damage, for which `statistics` aborts the process
+                continue
+            if (statistics := column.statistics) and statistics.has_min_max:
                 kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
                 ends = pa.array([statistics.min, statistics.max], kind)
                 ranges[name] = ends.cast(pa.string()) if pa.types.is_large_string(kind) else ends
