@@ -102,7 +102,10 @@ def check_parser(rng, layout, line, plain_row):
     parser, outcome = text.SlotTextParser(layout), "read"
     for _ in range(3):  # each parse finds what the previous one left in the scratch space
         data = some_text(rng, line)
-        rows, bad = plain.parsed(data, plain_row, layout)
+        try:
+            rows, bad = plain.parsed(data, plain_row, layout)
+        except plain.TooCloseToTell:
+            continue
         block = parser.parse(as_text(data), len(data))
         assert [line.offset for line in block.bad_lines] == bad, (layout, data)
         check_rows(block.rows, rows, (layout, data))

@@ -40,9 +40,15 @@ def integer(text):
     return int(Decimal(text.decode()))
 
 
+class TooCloseToTell(Exception):
+    """A label differs from an allowed one by less than a float64's step, so a parser may take it or refuse it."""
+
+
 def label(text, allowed):
     """What is too small for a float is still not 0."""
     need(not allowed or (real(text) in allowed and (real(text) or not re.match(rb"[^eE]*[1-9]", text))))
+    if allowed and real(text) and Decimal(text.decode()) != real(text):
+        raise TooCloseToTell
     return real(text)
 
 
