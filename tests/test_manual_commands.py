@@ -159,7 +159,7 @@ def test_the_commands_for_conversions(shell):
 
 def test_the_readme(shell):
     """Installing is for .ci/run and the tests of a release, and the demo has a test with a terminal."""
-    tables, slots, serving = (block for block in blocks("README", "sh") if not block.startswith("pip "))
+    tables, _, slots, serving = (block for block in blocks("README", "sh") if not block.startswith("pip "))
     others = [words for block in blocks("README", "sh") if block.startswith("pip ") for words in commands_of(block)]
     assert {" ".join(words) for words in others if words[0] != "pip"} <= {"slotrec demo", "pytest"}
     write_tables()
@@ -173,6 +173,16 @@ def test_the_readme(shell):
     assert "3,001 rows" in checked and "test/test epoch 1" in trained
     shell(serving)
     assert 0 < shell.server.predict([{"user": 77, "item": 1203, "tag": [3, 12], "price": 0.25}])[0] < 1
+
+
+def test_the_readmes_recommender(shell):
+    shoppers = range(60)
+    events = (f"{user},{(user + 3 * day) % 40},2026-01-{day:02}\n" for user in shoppers for day in range(1, 13))
+    write("events.csv", "user,item,time\n" + "".join(events))
+    write("items.csv", "item,title\n" + "".join(f"{item},tea no. {item}\n" for item in range(40)))
+    (block,) = (block for block in blocks("README", "sh") if "events.csv" in block)
+    _, trained, lists = shell(block)
+    assert "popular" in trained and len(lists.splitlines()) == 1 + 10 * len(shoppers)
 
 
 def test_the_commands_for_a_table_and_its_bundle(shell):
