@@ -56,14 +56,16 @@ def test_a_finished_run_goes_on_for_more_epochs_with_the_threads_it_had():
     assert same_weights("ck/2", "unbroken/2")
 
 
-def test_a_run_from_a_large_machine_resumes_to_the_same_weights_with_few_reading_threads(monkeypatch):
-    job, started, start = click_job(1000, epochs=2), [], ProducerThread.start
+@pytest.mark.parametrize("more", [{}, {"validation": "test"}])
+def test_a_run_from_a_large_machine_resumes_to_the_same_weights_with_few_reading_threads(monkeypatch, more):
+    job, started, start = click_job(1000, epochs=2, **more), [], ProducerThread.start
+    keys = [] if more else WITH_DROPOUT  # without dropout, validation scores whole batches side by side
     monkeypatch.setattr("slotrec.training.step.compute.usable_cores", lambda: 64)
-    slotrec.run(job, [*WITH_DROPOUT, "runner.train.save_checkpoint_path=unbroken"])
+    slotrec.run(job, [*keys, "runner.train.save_checkpoint_path=unbroken"])
     keep_only(0)
     monkeypatch.setattr("slotrec.training.step.compute.usable_cores", lambda: 2)
     monkeypatch.setattr(ProducerThread, "start", lambda thread: started.append(thread) or start(thread))
-    slotrec.run(job, WITH_DROPOUT, resume=True)
+    slotrec.run(job, keys, resume=True)
     assert same_weights("ck/1", "unbroken/1") and 0 < len(started) < 16
 
 

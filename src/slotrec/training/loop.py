@@ -70,9 +70,9 @@ def stepper_class(compute: ComputeConfig) -> type[BaseStepper]:
     return CpuStepper if compute.device == "cpu" else GpuStepper
 
 
-def _planning_threads(stepper: BaseStepper) -> int:
+def _planning_threads(stepper: BaseStepper, reading_threads: int) -> int:
     """Return how many threads prepare batches, or 0 if the one that cuts them does, as a model's `sample` needs."""
-    threads = stepper.compute.reading_threads // THREADS_PER_PLANNER
+    threads = reading_threads // THREADS_PER_PLANNER
     return threads if threads > 1 and not stepper.samples else 0
 
 
@@ -83,9 +83,9 @@ def run_steps(
     """Run the model on each batch of the work units, and add the seconds spent to `timings`."""
     threads, store = stepper.compute.reading_threads, stepper.store
     depth = min(max(_PREFETCH_ROWS // source.batch_size, _MIN_PREFETCH_BATCHES), _MAX_PREFETCH_BATCHES)
-    concurrent = stepper.concurrent_steps
-    overlaps = concurrent > 1  # then the thread that prepares a batch also scores it
-    workers = concurrent if overlaps else _planning_threads(stepper)
+    overlaps = stepper.concurrent_steps > 1  # then the thread that prepares a batch also scores it
+    concurrent = min(stepper.concurrent_steps, threads)
+    workers = concurrent if overlaps else _planning_threads(stepper, threads)
 
     def read_batches() -> Iterator[_ReadBatch | UnitEnd]:
         with closing_iter(units) as waiting:
